@@ -1,0 +1,1 @@
+"""Arguments in, Rich out. All logic lives in the Python API."""

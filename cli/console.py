@@ -1,0 +1,59 @@
+"""What every command shares: the terminal, common options, and users' text kept as text."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from medcss.errors import MedcssError
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+SitePath = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes to every question.")]
+
+
+def plain(text: object) -> str:
+    """Text with control characters spelt out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: object, *, style: str | None = None, console: Console = out) -> None:
+    console.print(plain(text), style=style, soft_wrap=True)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(title=plain(title), title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    for name in header:
+        table.add_column(plain(name), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    # A pipe has no width to fit, and a folded cell cannot be searched for.
+    (out if out.is_terminal else Console(markup=False, emoji=False, highlight=False, width=1000)).print(table)
+
+
+def print_json(report: object) -> None:
+    def encode(value: Any) -> object:
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+    print(json.dumps(report, indent=2, default=encode, allow_nan=False))
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Go on only with the user's consent."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise MedcssError(f"{question} There is no terminal to ask on: pass --yes to agree.")
+    typer.confirm(plain(question), abort=True)

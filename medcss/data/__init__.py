@@ -1,0 +1,1 @@
+"""The plan that is derived from a cohort, and the batches that follow from it."""

@@ -1,0 +1,1 @@
+"""The public encoder and DeepLabv3+."""

@@ -1,0 +1,55 @@
+"""Every field that a step may store. Nothing here describes a single patient."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from medcss.config import Architecture
+from medcss.data.plan import Plan
+from medcss.records import Record
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Structure(Record):
+    name: str = Field(min_length=1, max_length=128)
+    patients: PositiveInt
+    """Patients in whom it was found: those behind its prototype."""
+    single: bool
+    """Whether it was one connected piece in nearly every scan."""
+
+
+class Leakage(Record):
+    """How well someone who holds a scan tells the step's patients from those held out. An AUC of 0.5 is chance."""
+
+    target: Literal["prototypes", "moments", "weights"]
+    auc: Fraction
+    low: Fraction
+    high: Fraction
+    members: PositiveInt
+    others: PositiveInt
+
+
+class StepRecord(Record):
+    id: str = Field(pattern=r"^[0-9a-f]{32}$")
+    """Random, and the same at every site that imports the step."""
+    method: Literal["branch", "moments", "star", "pmcd"]
+    structures: tuple[Structure, ...]
+    plan: Plan
+    model: Architecture
+    encoder_hash: str = Field(pattern=r"^[0-9a-f]{64}$")
+    """SHA-256 of the public encoder's weights, before any training."""
+    patients: PositiveInt
+    """All patients of the cohort. With `branch` and `moments`, the held-out ones join the statistics last."""
+    held_out: NonNegativeInt
+    """Patients on whom no weight was trained."""
+    scan_bytes: NonNegativeInt
+    """What keeping the cohort's files would take, rounded to two digits."""
+    seed: NonNegativeInt
+    iterations: NonNegativeInt
+    seconds: NonNegativeFloat
+    dice: dict[str, Fraction] = Field(default_factory=dict)
+    """Mean over the held-out patients."""
+    agreement: dict[str, Fraction] = Field(default_factory=dict)
+    """Dice between the old and the new model's masks of each older structure. It is not accuracy."""
+    leakage: tuple[Leakage, ...] = ()

@@ -1,0 +1,1 @@
+"""A hospital's workflow and its store."""
