@@ -1,0 +1,86 @@
+"""Names of structures and cases: when two are the same, and how one becomes a file name."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from medcss.errors import ConfigError, DataError
+from medcss.io.style import Style
+
+MAX_FILE_NAME_BYTES = 120
+MAX_LISTED = 40
+
+ValueTable = Mapping[str, tuple[int, ...]]
+"""The values that make up each structure in a label map."""
+
+
+def fold(name: str) -> str:
+    """What is left of a name without case and separators: `Spinal Cord` and `spinal_cord` fold alike."""
+    spaced = re.sub(r"[\s_.\-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)  # between digits it stays: PTV 5.4 is not PTV 54
+
+
+def listed(names: Iterable[object]) -> str:
+    """Names for a message, cut short if there are very many."""
+    names = list(names)
+    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(map(str, names[:MAX_LISTED])) + more
+
+
+def file_names(names: Iterable[str]) -> list[str]:
+    """A distinct, harmless file name for each name, also where the file system ignores case."""
+    taken: set[str] = set()
+    result = []
+    for name in names:
+        stem = re.sub(r"[^\w.+-]+", "_", unicodedata.normalize("NFC", name)).lstrip(".-").rstrip(".")
+        stem = stem.encode()[:MAX_FILE_NAME_BYTES].decode(errors="ignore") or "unnamed"
+        unique, count = stem, 1
+        while unique.casefold() in taken:
+            count += 1
+            unique = f"{stem}-{count}"
+        taken.add(unique.casefold())
+        result.append(unique)
+    return result
+
+
+class Spellings:
+    """Gives all the spellings of a structure one name: the site's, else the config's, else the first met."""
+
+    def __init__(self, styles: Mapping[str, Style], known: Sequence[str] = ()) -> None:
+        self._owners = {fold(name): name for name in styles}
+        for name, style in styles.items():
+            for alias in style.aliases:
+                if (owner := self._owners.setdefault(fold(alias), name)) != name:
+                    raise ConfigError(f"the alias '{alias}' stands for both '{owner}' and '{name}'. Keep it for one.")
+        self._names: dict[str, str] = {}
+        for name in (*known, *styles):
+            self(name)
+
+    def __call__(self, name: str) -> str:
+        key = fold(self._owners.get(fold(name), name))
+        return self._names.setdefault(key, unicodedata.normalize("NFC", name.strip()))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The structures that a user asked for, as in `liver,spleen` or `liver=1+2,tumour=2`."""
+
+    names: tuple[str, ...]
+    values: ValueTable
+
+    @classmethod
+    def parse(cls, typed: str | Sequence[str] | None) -> Self:
+        items = typed.split(",") if isinstance(typed, str) else typed or ()
+        names, values = [], {}
+        for item in filter(str.strip, items):
+            name, equals, numbers = (part.strip() for part in item.partition("="))
+            if not name or (equals and not re.fullmatch(r"[1-9]\d{0,4}(\s*\+\s*[1-9]\d{0,4})*", numbers)):
+                raise DataError(f"--structures: cannot read '{item.strip()}'. Write liver,spleen or liver=1,spleen=2.")
+            names.append(name)
+            if equals:
+                values[name] = tuple(map(int, numbers.split("+")))
+        if typed is not None and not names:
+            raise DataError("--structures: no structure is named. Write liver,spleen or leave the option out.")
+        return cls(tuple(names), values)
