@@ -1,0 +1,114 @@
+"""A case: one scan, and what was annotated on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from medcss.errors import DataError
+from medcss.io.guards import remembering
+from medcss.io.names import listed
+from medcss.io.volume import Labels, Mask, Volume
+
+
+class Scan(Protocol):
+    @property
+    def files(self) -> tuple[Path, ...]: ...
+
+    def load(self) -> Volume: ...
+
+
+class Annotation(Protocol):
+    """A file of labels. Its names are known without reading a voxel."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def read(self, image: Volume, names: Sequence[str]) -> Labels: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Unreadable:
+    """A file of labels that cannot even be listed. It spoils its own case, and no other."""
+
+    path: Path
+    problem: str
+    names: Sequence[str] = ()
+
+    def read(self, image: Volume, names: Sequence[str]) -> Labels:
+        raise DataError(self.problem)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """It holds paths, never voxels, and may be loaded from any thread."""
+
+    name: str
+    """Unique in its data set, and safe as a file name."""
+    patient: str = field(repr=False)
+    scan: Scan = field(repr=False)
+    annotations: tuple[Annotation, ...] = field(default=(), repr=False)
+    spell: Callable[[str], str] = field(default=str, repr=False)
+    """From a name in a file of labels to the structure's name."""
+    _said: set[str] = field(default_factory=set, repr=False, init=False)
+
+    @cached_property
+    def _sources(self) -> Mapping[str, list[tuple[Annotation, str]]]:
+        sources: dict[str, list[tuple[Annotation, str]]] = {}
+        for annotation in self.annotations:
+            for name in annotation.names:
+                sources.setdefault(self.spell(name), []).append((annotation, name))
+        return sources
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        """What is annotated, in the order of the files."""
+        return tuple(self._sources)
+
+    @property
+    def annotated(self) -> frozenset[str]:
+        return frozenset(self._sources)
+
+    @property
+    def unreadable(self) -> list[Unreadable]:
+        return [annotation for annotation in self.annotations if isinstance(annotation, Unreadable)]
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (*self.scan.files, *(annotation.path for annotation in self.annotations))
+
+    @property
+    def size_bytes(self) -> int:
+        """Of its image files."""
+        return sum(path.stat().st_size for path in self.scan.files if path.is_file())
+
+    def load_image(self) -> Volume:
+        with remembering(self._said):
+            return self.scan.load()
+
+    def load_labels(self, image: Volume, names: Sequence[str]) -> Labels:
+        """Masks on the grid of `image`, for those of `names` that are annotated in this case."""
+        wanted = {name: self._source(name) for name in names if name in self._sources}
+        masks: dict[str, Mask] = {}
+        ignored = None
+        for annotation in self.annotations:
+            spellings = {spelt: name for name, (source, spelt) in wanted.items() if source is annotation}
+            if spellings or isinstance(annotation, Unreadable):
+                with remembering(self._said):
+                    labels = annotation.read(image, list(spellings))
+                masks |= {spellings[spelt]: mask for spelt, mask in labels.masks.items()}
+                ignored = labels.ignored or ignored
+        return Labels({name: masks[name] for name in wanted}, ignored)
+
+    def _source(self, name: str) -> tuple[Annotation, str]:
+        first, *others = sources = self._sources[name]
+        if others:
+            places = listed(f"'{spelt}' in {annotation.path}" for annotation, spelt in sources)
+            raise DataError(
+                f"{self.name}: '{name}' is annotated more than once: {places}. Remove or rename all but one."
+            )
+        return first

@@ -1,0 +1,104 @@
+"""Loading a whole data set once, to find every problem in it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medcss.errors import DataError
+from medcss.io.dataset import Case, Dataset, read_dataset
+from medcss.io.names import listed
+from medcss.io.style import Style
+from medcss.io.volume import Labels, Volume
+
+Visitor = Callable[[Case, Volume, Labels], None]
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    name: str
+    patient: int
+    """Patients are numbered from 1 in the order met."""
+    modality: str | None
+    channels: int
+    shape: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    volumes_ml: Mapping[str, float]
+    """Of the structures that are annotated in this case."""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    structures: tuple[str, ...]
+    patients: int
+    cases: tuple[CaseFacts, ...]
+    """Those that could be read."""
+    problems: tuple[str, ...]
+
+    def raise_problems(self) -> None:
+        if len(self.problems) > 1:
+            raise DataError("\n  ".join([f"{len(self.problems)} problems in the data:", *self.problems]))
+        if self.problems:
+            raise DataError(self.problems[0])
+
+
+def check(
+    path: str | Path,
+    structures: str | Sequence[str] | None = None,
+    *,
+    styles: Mapping[str, Style] = {},
+    sheet: Path | None = None,
+) -> CheckReport:
+    """Check the data set at `path`. `sheet` names a PNG to draw, with one tile for each case."""
+    dataset = read_dataset(path, structures, styles=styles)
+    if sheet is None:
+        return check_dataset(dataset)
+    from medcss.io.overlay import Sheet
+
+    tiles = Sheet(sheet, dataset.structures, styles)
+    report = check_dataset(dataset, visit=lambda case, image, labels: tiles.add(case.name, image, labels.masks))
+    tiles.save()
+    return report
+
+
+def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckReport:
+    """Load every case once, and call `visit` on each that is sound."""
+    patients = {name: n for n, name in enumerate(dict.fromkeys(case.patient for case in dataset.cases), start=1)}
+    facts: list[CaseFacts] = []
+    problems: list[str] = []
+    unread: set[str] = set()
+    for case in dataset.cases:
+        try:
+            image = case.load_image()
+            labels = case.load_labels(image, dataset.structures)
+            if image.array.min() == image.array.max():
+                raise DataError(f"{case.scan.files[0]}: every voxel has the same value. Export the scan again.")
+        except DataError as error:
+            problems.append(str(error))
+            unread |= case.annotated
+            continue
+        facts.append(_facts(case, patients[case.patient], image, labels))
+        if visit:
+            visit(case, image, labels)
+    problems += _mixtures(facts)
+    problems += [
+        f"'{name}' has no labelled voxel in any case. Check its label value, or leave it out of --structures."
+        for name in dataset.structures
+        if name not in unread and not any(case.volumes_ml.get(name) for case in facts)
+    ]
+    return CheckReport(dataset.structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)))
+
+
+def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:
+    volumes = {name: mask.voxels * image.voxel_ml for name, mask in labels.masks.items()}
+    spacing = tuple(image.spacing.round(4).tolist())
+    return CaseFacts(case.name, patient, image.modality, len(image.array), image.shape, spacing, volumes)
+
+
+def _mixtures(facts: Sequence[CaseFacts]) -> Iterator[str]:
+    """One step learns from one kind of scan."""
+    kinds = {case.name: f"{case.channels}-channel {case.modality or 'scans'}" for case in facts}
+    counts = Counter(kinds.values()).most_common()
+    for kind, _ in counts[1:]:
+        odd = listed(name for name in kinds if kinds[name] == kind)
+        yield f"{odd}: {kind}, among {counts[0][1]} of {counts[0][0]}. Give each kind a data set of its own."

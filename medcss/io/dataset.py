@@ -1,0 +1,99 @@
+"""From a path that a user gives to cases, whatever the layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medcss.errors import DataError
+from medcss.io.case import Case
+from medcss.io.datalist import datalist_cases
+from medcss.io.files import entries, suffix_of
+from medcss.io.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
+from medcss.io.guards import notice
+from medcss.io.names import Selection, Spellings, ValueTable, file_names, listed
+from medcss.io.style import Style
+
+__all__ = ["Case", "Dataset", "find_scans", "read_dataset"]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    cases: tuple[Case, ...]
+    structures: tuple[str, ...]
+    """Those that were selected, in the user's order, or else all."""
+
+
+def read_dataset(
+    path: str | Path,
+    structures: str | Sequence[str] | None = None,
+    *,
+    styles: Mapping[str, Style] = {},
+    known: Sequence[str] = (),
+) -> Dataset:
+    """The cases at `path` in which any of `structures` is annotated. No voxel is read.
+
+    A name that matches one in `known` or in `styles`, after folding or through an alias, takes that spelling.
+    """
+    selection = Selection.parse(structures)
+    cases = _discover(Path(path), selection.values, with_test=False)
+    return select(Path(path), cases, selection, Spellings(styles, known))
+
+
+def find_scans(path: str | Path) -> tuple[Case, ...]:
+    """Every scan at `path`: a file, a folder of files, a DICOM export, a data set or a datalist."""
+    return _discover(Path(path), {}, with_test=True)
+
+
+def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spellings) -> Dataset:
+    wanted = tuple(map(spell, selection.names))
+    if twice := [name for name in wanted if wanted.count(name) > 1]:
+        raise DataError(f"--structures: '{twice[0]}' is named twice. Name each structure once.")
+    cases = [replace(case, spell=spell) for case in cases]
+    present = tuple(dict.fromkeys(name for case in cases for name in case.structures))
+    if not present:
+        raise DataError(_why_no_structures(where, cases))
+    if unknown := [f"'{name}'" for name in wanted if name not in present]:
+        raise DataError(
+            f"{where}: has no structure {listed(unknown)}. Its structures are: {listed(present)}. "
+            "Choose from these, or give an alias in the config."
+        )
+    wanted = wanted or present
+    useful = tuple(case for case in cases if case.unreadable or case.annotated.intersection(wanted))
+    if len(useful) < len(cases):
+        notice(f"{where}: {len(cases) - len(useful)} of {len(cases)} scans have none of these structures; left out")
+    return Dataset(useful, wanted)
+
+
+def _why_no_structures(where: Path, cases: Sequence[Case]) -> str:
+    unreadable = [annotation.problem for case in cases for annotation in case.unreadable]
+    if sum(len(case.annotations) for case in cases) > len(unreadable):
+        return f"{where}: its labels have no names. Give them, as in --structures liver=1,spleen=2."
+    return "\n".join(unreadable) or (
+        f"{where}: has scans but no labels. Give a datalist, an nnU-Net or TotalSegmentator folder, "
+        "images/ with labels/, or a DICOM export with RTSTRUCT or SEG."
+    )
+
+
+def _discover(path: Path, given: ValueTable, *, with_test: bool) -> tuple[Case, ...]:
+    if not path.exists():
+        raise DataError(f"{path}: no such file or folder. Check the path.")
+    if (path / "dataset.json").is_file():
+        path = path / "dataset.json"
+    if path.is_dir():
+        cases = paired_cases(path, given) or totalsegmentator_cases(path) or _unsorted_cases(path)
+    elif path.suffix.lower() == ".json":
+        cases = datalist_cases(path, given, with_test=with_test)
+    else:
+        cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path)
+    if not cases:
+        datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
+        remedy = f"Name one of its datalists: {listed(datalists)}." if datalists else "Check the path."
+        raise DataError(f"{path}: no NIfTI, NRRD, MetaImage or DICOM scan is here. {remedy}")
+    names = file_names(case.name for case in cases)
+    return tuple(replace(case, name=name) for case, name in zip(cases, names, strict=True))
+
+
+def _unsorted_cases(path: Path) -> list[Case]:
+    from medcss.io.dicom.export import export_cases  # pydicom takes a while to import
+
+    return loose_cases(path) + export_cases(path)

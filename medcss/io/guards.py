@@ -1,0 +1,95 @@
+"""What every reader does about a file that is damaged, absurd or in need of repair."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+import numpy as np
+
+from medcss.errors import DataError, MedcssError
+
+MAX_VOXELS = 1 << 31
+MAX_DEFLATE_RATIO = 1032
+SPACING_RANGE_MM = (1e-3, 1e3)
+MIN_SQUARENESS = 0.1
+"""A voxel's volume over that of a box with the same edges. A gantry tilt of 30 degrees gives 0.87."""
+
+log = logging.getLogger("medcss.io")
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+
+# pydicom warns of every harmless departure from the standard, and quotes the value, which may be a patient's name.
+warnings.filterwarnings("ignore", module=r"pydicom\.|highdicom\.")
+
+
+def notice(message: str) -> None:
+    """Tell the user of a repair, in one line."""
+    said = _said.get()
+    if said is None or message not in said:
+        log.warning("%s", message)
+    if said is not None:
+        said.add(message)
+
+
+@contextmanager
+def remembering(said: set[str]) -> Iterator[None]:
+    """Within the block, give no notice that is already in `said`."""
+    token = _said.set(said)
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into an error that names the file."""
+    try:
+        yield
+    except MedcssError:
+        raise
+    except FileNotFoundError:
+        raise DataError(f"{path}: no such file. Restore it, or correct the path.") from None
+    except (PermissionError, IsADirectoryError) as error:
+        raise DataError(f"{path}: cannot be opened ({error.strerror}). Check the path and its permissions.") from None
+    except MemoryError:
+        raise DataError(f"{path}: too large for the free memory. Crop it, or use a larger machine.") from None
+    except Exception as error:  # parsers raise every kind of error on damaged bytes
+        cause = " ".join(str(error).split())[:160] or type(error).__name__
+        raise DataError(f"{path}: truncated, damaged or not {kind} ({cause}). Copy or export it again.") from None
+
+
+def sized(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def check_size(where: Path, shape: Sequence[int]) -> None:
+    if min(shape) < 1 or math.prod(map(int, shape)) > MAX_VOXELS:
+        raise DataError(
+            f"{where}: claims {sized(shape)} voxels, and the limit is {MAX_VOXELS:,}. "
+            "Export it again if it is damaged, or crop it."
+        )
+
+
+def check_stored(path: Path, shape: Sequence[int], voxel_bytes: int, *, deflated: bool) -> None:
+    """Refuse, before anything is allocated, a header that claims more than its file can hold."""
+    check_size(path, shape)
+    if math.prod(map(int, shape)) * voxel_bytes > path.stat().st_size * (MAX_DEFLATE_RATIO if deflated else 1):
+        raise DataError(f"{path}: truncated: too short for its {sized(shape)} voxels. Copy or export it again.")
+
+
+def check_affine(where: Path, affine: np.ndarray) -> None:
+    low, high = SPACING_RANGE_MM
+    edges = np.linalg.norm(affine[:3, :3], axis=0)
+    if not (
+        np.isfinite(affine).all()
+        and low <= edges.min() <= edges.max() <= high
+        and abs(np.linalg.det(affine[:3, :3])) >= MIN_SQUARENESS * edges.prod()
+    ):
+        raise DataError(
+            f"{where}: its geometry is impossible (voxels of {sized(edges.round(4).tolist())} mm, or parallel axes). "
+            "Export it again from the source."
+        )

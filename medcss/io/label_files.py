@@ -1,0 +1,155 @@
+"""Labels that are kept as volume files: label maps, single masks and Slicer's segmentations."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from medcss.errors import DataError
+from medcss.io import nrrd
+from medcss.io.files import read_volume, suffix_of
+from medcss.io.grid import Placement, mask_at, place
+from medcss.io.guards import notice, sized
+from medcss.io.names import ValueTable, fold, listed
+from medcss.io.volume import Box, Labels, Mask, Volume
+
+MAX_VALUE = 65535
+FRACTION_TOLERANCE = 0.01
+FEW_VALUES = 32
+LIKE_AN_IMAGE = "so it looks like an image, not like labels. Check that image and label are not swapped."
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Whole numbers, turned to the axes of an image."""
+
+    array: np.ndarray
+    placement: Placement
+
+    @cached_property
+    def boxes(self) -> dict[int, Box]:
+        """Where each value but 0 lies."""
+        from scipy.ndimage import find_objects
+
+        step = -1 if abs(self.array.strides[0]) < abs(self.array.strides[2]) else 1  # walk in memory's order
+        found = find_objects(self.array.transpose((0, 1, 2)[::step]))
+        return {value: box[::step] for value, box in enumerate(found, start=1) if box}
+
+    def mask(self, values: Collection[int]) -> Mask:
+        boxes = [self.boxes[value] for value in values if value in self.boxes] or [(slice(0, 0),) * 3]
+        box = tuple(
+            slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True)
+        )
+        start = [side.start + offset for side, offset in zip(box, self.placement.start, strict=True)]
+        return mask_at(np.isin(self.array[box], list(values), kind="sort"), start, self.placement.shape)
+
+
+def read_layers(path: Path, image: Volume) -> list[Layer]:
+    volume = read_volume(path)
+    placement = place(path, volume.shape, volume.affine, image)
+    layers = [Layer(placement.turn(_whole_numbers(path, array)), placement) for array in volume.array]
+    if (shape := layers[0].array.shape) != image.shape:
+        notice(f"{path}: has {sized(shape)} voxels and its image {sized(image.shape)}; it is placed by position")
+    return layers
+
+
+def _read_single_layer(path: Path, image: Volume) -> Layer:
+    layer, *others = read_layers(path, image)
+    if others:
+        raise DataError(f"{path}: holds {len(others) + 1} volumes, not one. Export one label map, or a .seg.nrrd.")
+    if len(layer.boxes) > FEW_VALUES:
+        here, beside = layer.array[:-1], layer.array[1:]
+        # In labels a voxel mostly equals its neighbour, and in an image it mostly does not.
+        if np.count_nonzero((here != beside) & (here != 0)) > 0.6 * np.count_nonzero(here):
+            raise DataError(f"{path}: has {len(layer.boxes)} values that change from voxel to voxel, {LIKE_AN_IMAGE}")
+    return layer
+
+
+def _whole_numbers(path: Path, array: np.ndarray) -> np.ndarray:
+    low, high = array.min(), array.max()
+    if np.isnan(low):
+        raise DataError(f"{path}: holds NaN, which is no label. Export it with 0 for the background.")
+    if low < -FRACTION_TOLERANCE or high > MAX_VALUE:
+        raise DataError(f"{path}: has values from {low:g} to {high:g}, {LIKE_AN_IMAGE}")
+    if array.dtype.kind != "f":
+        return array
+    whole = np.rint(array)
+    error = np.abs(array - whole)
+    if error.max() > FRACTION_TOLERANCE:
+        if high > FEW_VALUES:
+            raise DataError(f"{path}: has fractions up to {high:g}, {LIKE_AN_IMAGE}")
+        raise DataError(
+            f"{path}: has fractions such as {array.flat[error.argmax()]:.3g}, and labels are whole numbers. "
+            "Resample labels by nearest neighbour, and threshold probabilities."
+        )
+    if error.any():
+        notice(f"{path}: values within {FRACTION_TOLERANCE} of a whole number are rounded")
+    return whole.astype(np.uint16)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """One number for each voxel, whose meaning is given elsewhere."""
+
+    path: Path
+    values: ValueTable
+    ignore: tuple[int, ...] = ()
+    declared: frozenset[int] | None = None
+    """Every value that its data set names, if it names any."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        return tuple(self.values)
+
+    def read(self, image: Volume, names: Sequence[str]) -> Labels:
+        layer = _read_single_layer(self.path, image)
+        if self.declared is not None and (strays := sorted(set(layer.boxes) - self.declared)):
+            notice(f"{self.path}: values that the data set does not name are read as background: {listed(strays)}")
+        ignored = layer.mask(self.ignore)
+        return Labels({name: layer.mask(self.values[name]) for name in names}, ignored if ignored.voxels else None)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskFile:
+    """One structure in a file of its own."""
+
+    path: Path
+    names: Sequence[str]
+
+    def read(self, image: Volume, names: Sequence[str]) -> Labels:
+        layer = _read_single_layer(self.path, image)
+        if len(layer.boxes) > 1:
+            raise DataError(f"{self.path}: has the values {listed(layer.boxes)}, and a mask has one. Split it.")
+        return Labels(dict.fromkeys(names, layer.mask(layer.boxes)))
+
+
+@dataclass(frozen=True, eq=False)
+class SlicerSegments:
+    """Named segments, on as many layers as their overlaps need."""
+
+    path: Path
+    segments: Sequence[nrrd.Segment]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [segment.name for segment in self.segments]
+
+    def read(self, image: Volume, names: Sequence[str]) -> Labels:
+        layers = read_layers(self.path, image)
+        if not all(0 <= segment.layer < len(layers) for segment in self.segments):
+            raise DataError(f"{self.path}: a segment is on a layer that the file lacks. Save it again in Slicer.")
+        return Labels({s.name: layers[s.layer].mask([s.value]) for s in self.segments if s.name in names})
+
+
+def slicer_segments(path: Path) -> SlicerSegments | None:
+    """The file's own named segments, if it has any."""
+    segments = nrrd.read_segments(path) if suffix_of(path).endswith(".nrrd") else None
+    return SlicerSegments(path, segments) if segments else None
+
+
+def with_values(table: ValueTable, given: ValueTable) -> Mapping[str, tuple[int, ...]]:
+    """A data set's table, with the user's entries in place of those for the same structure."""
+    replaced = set(map(fold, given))
+    return {name: values for name, values in table.items() if fold(name) not in replaced} | dict(given)

@@ -1,0 +1,121 @@
+"""NIfTI-1 and NIfTI-2 files."""
+
+import gzip
+import io
+from pathlib import Path
+
+import numpy as np
+from nibabel import Nifti1Header, Nifti2Header
+from nibabel.spatialimages import HeaderDataError
+
+from medcss.errors import DataError
+from medcss.io.atomic import atomic_path
+from medcss.io.grid import ROUNDING_MM, corner_shift
+from medcss.io.guards import check_stored, notice, reading
+
+GEOMETRY_FIELDS = (
+    *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+"""By the low three bits of xyzt_units: metres and microns. Anything else is millimetres."""
+CHUNK_BYTES = 1 << 22
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _open(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if _is_gzip(path) else path.open("rb")
+
+
+def read_header(path: Path) -> Nifti1Header:
+    with reading(path, "NIfTI"), _open(path) as file:
+        block = file.read(Nifti2Header.sizeof_hdr)
+        for kind in (Nifti1Header, Nifti2Header):
+            if kind.may_contain_header(block):
+                return kind(block[: kind.sizeof_hdr], check=False)
+        raise ValueError("no NIfTI header")
+
+
+def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The voxels as (i, j, k, ...), rescaled, and their affine."""
+    header = read_header(path)
+    with reading(path, "NIfTI"), _open(path) as file:
+        shape, dtype = header.get_data_shape(), header.get_data_dtype()
+        check_stored(path, shape, dtype.itemsize, deflated=_is_gzip(path))
+        affine = _affine(path, header)
+        file.seek(max(header.get_data_offset(), header.single_vox_offset))
+        array = np.empty(shape, dtype, order="F")
+        buffer = array.reshape(-1, order="F").view(np.uint8)
+        for start in range(0, buffer.size, CHUNK_BYTES):
+            chunk = buffer[start : start + CHUNK_BYTES]
+            if file.readinto(chunk.data) < chunk.size:
+                raise EOFError("the voxels end early")
+        file.read(1)  # gzip verifies its checksum on reaching the end
+        slope, intercept = header.get_slope_inter()
+        if slope is not None and (slope, intercept) != (1, 0):
+            array = array.astype(np.float32) * np.float32(slope) + np.float32(intercept)
+    return array, affine
+
+
+def _affine(path: Path, header: Nifti1Header) -> np.ndarray:
+    """The sform where there is one, else the qform."""
+    scale = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])
+    sform, qform = header.get_sform() if header["sform_code"] > 0 else None, _qform(header)
+    if sform is not None and qform is not None:
+        _compare_forms(path, scale @ sform, scale @ qform, (*header.get_data_shape(), 1, 1))
+    if (form := qform if sform is None else sform) is None:
+        raise DataError(f"{path}: has neither sform nor qform, so left and right are unknown. Convert it again.")
+    return scale @ form
+
+
+def _qform(header: Nifti1Header) -> np.ndarray | None:
+    header = header.copy()
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1  # the standard reads 0 as 1
+    try:
+        return header.get_qform() if header["qform_code"] > 0 else None
+    except (HeaderDataError, ValueError):
+        return None
+
+
+def _compare_forms(path: Path, sform: np.ndarray, qform: np.ndarray, shape: tuple[int, ...]) -> None:
+    mirrored = np.linalg.det(sform) * np.linalg.det(qform) < 0
+    if mirrored or sform[0, :3] @ qform[0, :3] < 0:
+        raise DataError(
+            f"{path}: its qform and sform disagree on left and right. "
+            "Find out which is true and set the other's code to 0, or convert it again."
+        )
+    # A quaternion in single precision is poor near a half turn, so only a difference of a voxel counts.
+    distance = np.linalg.norm(corner_shift(sform, qform, shape))
+    if distance > np.linalg.norm(sform[:3, :3], axis=0).min():
+        notice(f"{path}: qform and sform differ by up to {distance:.1f} mm; the sform is used")
+
+
+def write(path: Path, array: np.ndarray, affine: np.ndarray, *, like: Nifti1Header | None = None) -> None:
+    """Write (i, j, k, ...) voxels. `like` gives its geometry bit for bit, and nothing else of its header."""
+    header = Nifti1Header() if like is None else type(like)()
+    same_size = like is not None and np.prod(like.get_data_shape()) == array.size
+    header.set_data_shape(like.get_data_shape() if like is not None and same_size else array.shape)
+    header.set_data_dtype(array.dtype)
+    header.set_data_offset(header.single_vox_offset)
+    header.set_slope_inter(1, 0)
+    if like is None:
+        _set_geometry(header, affine)
+    else:
+        for field in GEOMETRY_FIELDS:
+            header[field] = like[field]
+    with atomic_path(path) as draft, draft.open("wb") as raw:
+        file = gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) if _is_gzip(path) else raw
+        with file:
+            header.write_to(file)
+            file.write(np.ascontiguousarray(array.T).data)
+
+
+def _set_geometry(header: Nifti1Header, affine: np.ndarray) -> None:
+    header.set_xyzt_units("mm")
+    header.set_sform(affine, code="scanner")
+    header.set_qform(affine, code="scanner")
+    if np.linalg.norm(corner_shift(affine, header.get_qform(), header.get_data_shape())) > ROUNDING_MM:
+        header["qform_code"] = 0  # it cannot hold a shear

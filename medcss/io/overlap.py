@@ -1,0 +1,58 @@
+"""One label for each voxel, from masks that may overlap."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from medcss.io.volume import Box, Mask
+
+MOSTLY = 0.5
+"""A structure lies inside a larger one when they share more than this part of it."""
+
+
+def label_map(
+    masks: Mapping[str, Mask],
+    values: Mapping[str, int],
+    shape: Sequence[int],
+    confidence: Mapping[str, np.ndarray] | None = None,
+) -> np.ndarray:
+    """Settle overlaps, whatever the order of `masks`.
+
+    A structure that lies mostly inside another wins there. Any other contested voxel goes to the higher `confidence`,
+    which has the shape of each mask's box, and failing that to the smaller structure.
+    """
+    sizes = {name: mask.voxels for name, mask in masks.items()}
+    names = sorted((name for name in masks if sizes[name]), key=lambda name: (sizes[name], name))
+    claims = {name: masks[name].inside.copy(order="K") for name in names}
+    rivals = []
+    for small, large in itertools.combinations(names, 2):
+        in_small, in_large = _common(masks[small].box, masks[large].box)
+        shared = masks[small].inside[in_small] & masks[large].inside[in_large]
+        count = np.count_nonzero(shared)
+        if count > MOSTLY * sizes[small] and sizes[small] < sizes[large]:
+            claims[large][in_large] &= ~shared
+        elif count:
+            rivals.append((small, in_small, large, in_large))
+    if confidence is not None:
+        # Only claims that outlasted the nesting compete, so every contested voxel keeps a winner.
+        contests = [claims[small][in_small] & claims[large][in_large] for small, in_small, large, in_large in rivals]
+        for contested, (small, in_small, large, in_large) in zip(contests, rivals, strict=True):
+            surer = confidence[large][in_large] > confidence[small][in_small]
+            claims[small][in_small] &= ~(contested & surer)
+            claims[large][in_large] &= ~(contested & ~surer)
+    result = np.zeros(shape, np.min_scalar_type(max(values.values(), default=0)), order="F")
+    for name in reversed(names):
+        result[masks[name].box][claims[name]] = values[name]
+    return result
+
+
+def _common(first: Box, second: Box) -> tuple[Box, Box]:
+    """Where two boxes meet, as an index into each."""
+    starts = [max(a.start, b.start) for a, b in zip(first, second, strict=True)]
+    stops = [max(min(a.stop, b.stop), start) for a, b, start in zip(first, second, starts, strict=True)]
+
+    def within(box: Box) -> Box:
+        return tuple(slice(lo - side.start, hi - side.start) for side, lo, hi in zip(box, starts, stops, strict=True))
+
+    return within(first), within(second)

@@ -1,0 +1,108 @@
+"""Results as files: segmentations in each format, and the tables beside them."""
+
+import csv
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from medcss.errors import ConfigError, DataError
+from medcss.io import nifti, nrrd
+from medcss.io.atomic import atomic_path
+from medcss.io.case import Case
+from medcss.io.files import FileScan, is_nifti
+from medcss.io.names import file_names
+from medcss.io.style import Style
+from medcss.io.volume import Segmentation
+
+Format = Literal["nifti", "nrrd", "seg", "rtstruct"]
+SUFFIXES = {"nifti": ".nii.gz", "nrrd": ".seg.nrrd", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def output_paths(
+    case: Case, structures: Iterable[str], folder: Path, *, format: Format = "nifti", separate: bool = False
+) -> list[Path]:
+    """The files that a case's result goes to. Call it before predicting, to refuse early what cannot be written."""
+    if format not in SUFFIXES:
+        raise ConfigError(f"there is no format '{format}'. Choose from: {', '.join(SUFFIXES)}.")
+    if separate and format != "nifti":
+        raise ConfigError(f"--separate is for NIfTI, since {format} keeps each structure whole anyway. Leave it out.")
+    if format in ("seg", "rtstruct") and isinstance(case.scan, FileScan):
+        raise DataError(
+            f"{case.scan.files[0]}: not DICOM, so a {format.upper()} would have no slices to refer to. "
+            "Predict from the DICOM series, or choose --format nifti or nrrd."
+        )
+    stems = [Path(case.name, name) for name in file_names(structures)] if separate else [Path(case.name)]
+    paths = [folder / f"{stem}{SUFFIXES[format]}" for stem in stems]
+    refuse_overwriting(paths, case.files)
+    return paths
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
+    for path in filter(Path.exists, outputs):
+        if any(source.exists() and path.samefile(source) for source in inputs):
+            raise DataError(f"{path}: is one of the inputs, and would be overwritten. Choose another place with -o.")
+
+
+def write_segmentation(
+    segmentation: Segmentation,
+    case: Case,
+    folder: Path,
+    *,
+    format: Format = "nifti",
+    separate: bool = False,
+    styles: Mapping[str, Style] = {},
+) -> list[Path]:
+    """Write `folder/<case>.<suffix>` or, with `separate`, `folder/<case>/<structure>.nii.gz`."""
+    paths = output_paths(case, segmentation.masks, folder, format=format, separate=separate)
+    if format == "nifti":
+        masks = (mask.full().view(np.uint8) for mask in segmentation.masks.values())
+        for path, array in zip(paths, masks if separate else [segmentation.label_map], strict=True):
+            write_nifti(path, array, segmentation.image.affine, case)
+    elif format == "nrrd":
+        nrrd.write(paths[0], segmentation, styles)
+    else:
+        from medcss.io.dicom.results import write_result
+
+        write_result(paths[0], segmentation, case.scan, format, styles)
+    return paths
+
+
+def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case) -> None:
+    """Write voxels on the grid of `case`, with the very geometry fields of its file if that is NIfTI."""
+    source = case.scan.files[0]
+    like = nifti.read_header(source) if isinstance(case.scan, FileScan) and is_nifti(source) else None
+    nifti.write(path, array, affine, like=like)
+
+
+def write_labels_json(values: Mapping[str, int], folder: Path) -> Path:
+    path = folder / "labels.json"
+    with atomic_path(path) as draft:
+        draft.write_text(json.dumps(dict(values), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return path
+
+
+def volumes_ml(segmentation: Segmentation) -> dict[str, float]:
+    """Of each structure whole: a liver's volume includes its tumour's."""
+    return {name: mask.voxels * segmentation.image.voxel_ml for name, mask in segmentation.masks.items()}
+
+
+def write_volumes_csv(volumes: Mapping[str, Mapping[str, float]], folder: Path) -> Path:
+    """Write `volumes.csv` from each case's name and its `volumes_ml`."""
+    path = folder / "volumes.csv"
+    rows = ((case, name, round(ml, 3)) for case, structures in volumes.items() for name, ml in structures.items())
+    write_csv(path, ("case", "structure", "volume_ml"), rows)
+    return path
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table that a spreadsheet opens with its accents, and without running a name as a formula."""
+
+    def cell(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+
+    with atomic_path(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows(map(cell, row) for row in (header, *rows))
