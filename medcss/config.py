@@ -1,9 +1,9 @@
 """Settings: a method's preset from `configs/`, overlaid with the user's file."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from medcss import configs
 from medcss.errors import ConfigError
@@ -14,24 +14,108 @@ SITE_METHODS = ("branch", "moments", "star", "pmcd")
 FROZEN_METHODS = ("branch", "moments")
 """These never train the encoder, so their steps are independent of each other."""
 
+Width = Annotated[int, Field(ge=1, le=1024)]
+
 
 class Architecture(Record):
     """Everything that decides the shapes of a network's tensors."""
 
     encoder: str = Field(default="resnet18.a1_in1k", pattern=r"^\w[\w.-]{0,99}$")
     stages: int = Field(default=4, ge=1, le=5)
-    zoom: int = Field(default=2, ge=1, le=16)
+    output_stride: Literal[8, 16, 32] = 32
+    aspp_width: Width = 64
+    aspp_rates: tuple[PositiveInt, ...] = (1, 2, 4)
+    decoder_widths: tuple[Width, ...] = (64, 48, 32)
+    finest_skip: int = Field(default=0, ge=0, le=3)
+    skips: Literal["sum", "concatenate"] = "sum"
+    squeeze: bool = True
+    stem_widths: tuple[Width, ...] = (32, 48, 64)
+    feature_width: Width = 32
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _skips_exist(self) -> Self:
+        if self.finest_skip + len(self.decoder_widths) >= self.stages and self.decoder_widths:
+            raise ValueError("decoder_widths asks for more skips than there are stages. Shorten it, or raise stages")
+        return self
+
+
+class PlanChoices(Record):
+    """Each of these is derived from the data unless it is set."""
+
+    slice_axis: Literal[0, 1, 2] | None = None
+    slice_mm: Annotated[float, Field(ge=0.1, le=64)] | None = None
+    pixel_mm: Annotated[float, Field(ge=0.1, le=64)] | None = None
+    patch: Annotated[int, Field(ge=16, le=1024)] | None = None
+    batch: Annotated[int, Field(ge=2, le=1024)] | None = None
+
+
+class Training(Record):
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    lr: PositiveFloat = 5e-3
+    later_lr: PositiveFloat = 5e-3
+    encoder_lr_factor: NonNegativeFloat = 1.0
+    new_head_lr_factor: PositiveFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.01
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    dice_weight: NonNegativeFloat = 1.0
+    held_out: float = Field(default=0.1, ge=0, le=0.5)
+    precision: Literal["auto", "fp32"] = "auto"
+
+
+class Star(Record):
+    replay: bool = True
+    background_repetition: bool = True
+    ocfm_weight: NonNegativeFloat = 5.0
+    sad_weight: NonNegativeFloat = 0.05
+    positive_weight: PositiveFloat = 4.0
+
+
+class Pmcd(Record):
+    kd_weight: NonNegativeFloat = 1.0
+    kd_temperature: PositiveFloat = 2.0
+    kd_t_squared: bool = False
+    prototype_weight: NonNegativeFloat = 0.5
+    prototype_temperature: PositiveFloat = 0.1
+    prototype_update: Literal["iteration", "phase", "never"] = "iteration"
+    momentum: float = Field(default=0.999, ge=0, le=1)
+    features: Literal["decoder", "encoder"] = "decoder"
+    unbiased_ce: bool = False
+    region_mean: bool = False
+    extra_negatives: bool = False
+    nesting: bool = True
 
 
 class Config(Record):
     method: str = "branch"
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     weights: str = "hub"
     """Where the encoder's weights come from: "hub", "random", or the path of a safetensors file."""
     model: Architecture = Architecture()
-    structures: dict[str, Style] = {}
+    plan: PlanChoices = PlanChoices()
+    training: Training = Training()
+    star: Star = Star()
+    pmcd: Pmcd = Pmcd()
+    structures: dict[str, Style] = Field(default_factory=dict)
 
 
 def load_config(method: str | None = None, file: Path | None = None) -> Config:
     """The preset of `method` (or of the method that `file` names), overlaid with `file`."""
     settings = read_toml(file) if file else {}
-    return Config.from_settings(settings | ({"method": method} if method else {}), file)
+    method = method or settings.get("method", "branch")
+    if method not in SITE_METHODS:
+        raise ConfigError(f"'{method}' is no method for a site. Choose one of: {', '.join(SITE_METHODS)}.")
+    config = Config.from_settings(overlay(preset(method), settings) | {"method": method}, file)
+    if file and config.weights not in ("hub", "random"):
+        return config.model_copy(update={"weights": str((file.parent / Path(config.weights).expanduser()).absolute())})
+    return config
+
+
+def preset(name: str) -> dict[str, Any]:
+    return read_toml(Path(configs.__file__).with_name(f"{name}.toml"))
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`, table by table."""
+    tables = {k for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | changes | {key: overlay(base[key], changes[key]) for key in tables}

@@ -1,6 +1,6 @@
 """How a step looks at scans."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,14 +13,21 @@ class View(Record):
     """The grid and intensities that the encoder sees. Steps with equal views share its pass, and their moments merge."""
 
     modality: str = Field(pattern=r"^[A-Z]{2,8}$")
+    """A DICOM code. "OT" where neither the files nor the intensities tell."""
     channels: int = Field(ge=1, le=16)
+    hounsfield: tuple[Annotated[int, Field(ge=0, le=15)], ...] = ()
+    """The channels that are on CT's absolute scale. The others are standardised scan by scan."""
     slice_axis: int = Field(ge=0, le=2)
     """0 for sagittal slices, 1 for coronal and 2 for axial."""
     slice_mm: Millimetres
     pixel_mm: Millimetres
+    zoom: Literal[1, 2] = 2
+    """Slices are enlarged by this much for the encoder, whose finest features have half its input's resolution."""
 
 
 class Plan(Record):
     view: View
-    patch: tuple[int, int]
+    patch: tuple[Annotated[int, Field(ge=8, le=1024)], Annotated[int, Field(ge=8, le=1024)]]
     batch: int = Field(ge=2)
+    sparse_search: bool = False
+    """Whether the structures are so thick that prediction may look for them on every fourth slice first."""

@@ -1,0 +1,31 @@
+"""What every method trains on, whether it comes from scans or from photographs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    images: torch.Tensor
+    """(B, channel, H, W)."""
+    targets: torch.Tensor
+    """(B, new class, H, W), from 0 to 1. Classes may overlap."""
+    annotated: torch.Tensor
+    """(B, new class, 1, 1): 0 where a case says nothing of a class."""
+    valid: torch.Tensor
+    """(B, 1, H, W): 0 on ignored pixels."""
+
+    @property
+    def known(self) -> torch.Tensor:
+        """Where each class's target means something."""
+        return self.annotated * self.valid
+
+    @property
+    def unlabelled(self) -> torch.Tensor:
+        """(B, 1, H, W): how far a pixel's label is the step's background, which may hide older classes."""
+        return (1 - self.targets.sum(1, keepdim=True)).clamp_min(0) * self.valid
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))

@@ -1,0 +1,131 @@
+"""The way from a scan's own grid to a step's, and exactly back."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from nibabel import orientations
+
+from medcss.data.plan import View
+from medcss.io.volume import Box, Volume, bounding_box
+
+KEEP_SLICES_WITHIN = 1.6
+KEEP_PIXELS_WITHIN = 1.25
+"""An axis whose spacing is within this factor of the view's is left alone: training covers such scales, and
+interpolation would only blur a small structure."""
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A box of values in a larger grid that is zero elsewhere."""
+
+    box: Box
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A scan's axes in the order (slice, row, column), each pointing right, anterior or superior."""
+
+    order: tuple[int, ...]
+    """For each of them, the file's axis."""
+    flipped: tuple[int, ...]
+    """The file's axes that point the other way."""
+
+    @classmethod
+    def of(cls, image: Volume, slice_axis: int) -> Self:
+        world, sign = orientations.io_orientation(image.affine).T
+        order = tuple(int(np.flatnonzero(world == axis)[0]) for axis in world_axes(slice_axis))
+        return cls(order, tuple(map(int, np.flatnonzero(sign < 0))))
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array, self.flipped).transpose(self.order)
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array.transpose(np.argsort(self.order)), self.flipped)
+
+    def flip_box(self, box: Box, shape: tuple[int, ...]) -> Box:
+        ends = enumerate(zip(box, shape, strict=True))
+        return tuple(slice(n - s.stop, n - s.start) if axis in self.flipped else s for axis, (s, n) in ends)
+
+
+def world_axes(slice_axis: int) -> tuple[int, ...]:
+    """The RAS axes along slices, rows and columns."""
+    return (slice_axis, *(axis for axis in (2, 1, 0) if axis != slice_axis))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A crop of a scan, reordered and resampled."""
+
+    axes: Axes
+    source_shape: tuple[int, ...]
+    crop: Box
+    """Along the reordered axes, in the scan's voxels."""
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+
+    @classmethod
+    def of(cls, image: Volume, axes: Axes, crop: Box, view: View) -> Self:
+        native = image.spacing[list(axes.order)]
+        wanted = np.array([view.slice_mm, view.pixel_mm, view.pixel_mm])
+        near = np.abs(np.log(native / wanted)) <= np.log([KEEP_SLICES_WITHIN, KEEP_PIXELS_WITHIN, KEEP_PIXELS_WITHIN])
+        size = np.array(sizes(crop))
+        shape = np.where(near, size, np.maximum(1, np.round(size * native / wanted))).astype(int)
+        return cls(axes, image.shape, crop, tuple(shape.tolist()), tuple((native * size / shape).tolist()))
+
+    def enter(self, box: Box, array: np.ndarray, *, floor: float | None = None) -> Patch:
+        """Bring the values in one box of the scan onto this grid."""
+        flipped = self.axes.flip_box(box, self.source_shape)
+        box = tuple(flipped[axis] for axis in self.axes.order)
+        shared = intersect(box, self.crop)
+        values = torch.from_numpy(self.axes.apply(array)[relative(shared, box)].astype(np.float32, order="C"))
+        patch = Patch(relative(shared, self.crop), values if floor is None else values.clamp_min_(floor))
+        return resample(patch, sizes(self.crop), self.shape)
+
+    def leave(self, patch: Patch) -> tuple[Box, np.ndarray]:
+        """Bring values back to a box of the scan."""
+        patch = resample(patch, self.shape, sizes(self.crop))
+        box = [slice(s.start + c.start, s.stop + c.start) for s, c in zip(patch.box, self.crop, strict=True)]
+        unordered = tuple(box[axis] for axis in np.argsort(self.axes.order))
+        return self.axes.flip_box(unordered, self.source_shape), self.axes.undo(patch.values.numpy())
+
+
+def resample(patch: Patch, old: tuple[int, ...], new: tuple[int, ...]) -> Patch:
+    """Linear, one axis at a time, smoothing where it shrinks. Both grids have the same outer faces."""
+    box, values = list(patch.box), patch.values
+    for axis in sorted(range(3), key=lambda a: new[a] / old[a]):
+        if old[axis] != new[axis]:
+            weights = _triangle_weights(old[axis], new[axis])[:, box[axis]]
+            box[axis] = bounding_box(weights.any(dim=1).numpy())[0]
+            values = (values.movedim(axis, -1) @ weights[box[axis]].T).movedim(-1, axis)
+    return Patch(tuple(box), values)
+
+
+def _triangle_weights(old: int, new: int) -> torch.Tensor:
+    step = old / new
+    distance = ((torch.arange(new)[:, None] + 0.5) * step - 0.5 - torch.arange(old)).abs()
+    weights = (1 - distance / max(step, 1)).clamp_min(0)
+    return weights / weights.sum(dim=1, keepdim=True)
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, n) for n in shape)
+
+
+def sizes(box: Box) -> tuple[int, ...]:
+    return tuple(s.stop - s.start for s in box)
+
+
+def intersect(a: Box, b: Box) -> Box:
+    starts = [max(s.start, t.start) for s, t in zip(a, b, strict=True)]
+    return tuple(slice(start, max(start, min(s.stop, t.stop))) for start, s, t in zip(starts, a, b, strict=True))
+
+
+def relative(inner: Box, outer: Box) -> Box:
+    return tuple(slice(s.start - t.start, s.stop - t.start) for s, t in zip(inner, outer, strict=True))
+
+
+def grow(box: Box, margins: tuple[int, ...], shape: tuple[int, ...]) -> Box:
+    return intersect(tuple(slice(s.start - m, s.stop + m) for s, m in zip(box, margins, strict=True)), whole(shape))

@@ -1,0 +1,96 @@
+"""Endless batches of patches, most of them on or near a structure."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from medcss.data.augment import REACH, augmentation
+from medcss.data.batch import Batch
+from medcss.data.cohort import Cohort
+from medcss.data.grid import Patch, sizes
+from medcss.data.plan import Plan
+from medcss.data.scan import Scan, input_channels
+
+T = TypeVar("T")
+
+ON_STRUCTURE = 0.5
+NEAR_STRUCTURE = 0.2
+"""Shares of the patches. Those near a structure teach where it ends; the rest fall anywhere on the body."""
+SWAP_EVERY = 25
+"""In a cohort that does not fit in memory, one scan makes way for the next after this many batches."""
+
+
+class Sampler:
+    def __init__(
+        self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: int, device: torch.device
+    ) -> None:
+        self.cohort, self.names, self.plan, self.device = cohort, names, plan, device
+        self.random = np.random.default_rng(seed)
+        self.inputs = input_channels(plan.view)
+        absolute = len(plan.view.hounsfield) == plan.view.channels
+        self.augment = augmentation(plan.patch, self.inputs, plan.view.channels, absolute=absolute)
+        self.augment.set_random_state(int(self.random.integers(1 << 31)))
+
+    def __iter__(self) -> Iterator[Batch]:
+        for index in range(len(self.cohort)):
+            self.cohort[index]
+            if len(self.cohort.resident()) <= index:
+                break
+        for iteration in itertools.count(1):
+            resident = self.cohort.resident()
+            yield self._batch([self.cohort[index] for index in resident])
+            if len(resident) < len(self.cohort) and iteration % SWAP_EVERY == 0:
+                self.cohort[(resident[-1] + 1) % len(self.cohort)]
+
+    def _batch(self, scans: Sequence[Scan]) -> Batch:
+        # Drawing the structure first gives a rarely annotated one as many patches as the others.
+        holders = [[(scan, scan.targets[name]) for scan in scans if _has(scan, name)] for name in self.names]
+        holders = [found for found in holders if found]
+        windows, annotated = [], []
+        for _ in range(self.plan.batch):
+            if holders and (kind := self.random.uniform()) < ON_STRUCTURE + NEAR_STRUCTURE:
+                scan, target = self._pick(self._pick(holders))
+                centre = self._in_structure(target, near=kind >= ON_STRUCTURE)
+            else:
+                centre = self._in_body(scan := self._pick(scans))
+            windows.append(self._window(scan, centre))
+            annotated.append([float(name in scan.targets) for name in self.names])
+        patches = self.augment(torch.stack(windows).to(self.device))
+        images, targets, ignored = patches.split([self.inputs, len(self.names), 1], dim=1)
+        return Batch(images, targets, patches.new_tensor(annotated)[:, :, None, None], 1 - ignored)
+
+    def _pick(self, items: Sequence[T]) -> T:
+        return items[self.random.integers(len(items))]
+
+    def _in_structure(self, target: Patch, *, near: bool) -> np.ndarray:
+        tries = self.random.integers(sizes(target.box), size=(256, 3))
+        filled = target.values.numpy()[tuple(tries.T)] > 0
+        point = tries[filled.argmax()] if filled.any() else self._pick(target.values.nonzero().numpy())
+        centre = point + [s.start for s in target.box] + self.random.uniform(-0.3, 0.3, 3) * [0, *self.plan.patch]
+        if near:
+            end = self._pick([target.box[0].start, target.box[0].stop - 1])
+            centre[0] = end + self.random.normal(0, max(2, 0.2 * sizes(target.box)[0]))
+        return centre
+
+    def _in_body(self, scan: Scan) -> np.ndarray:
+        index = int(self.random.integers(scan.grid.shape[0]))
+        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.body([index]))])
+
+    def _window(self, scan: Scan, centre: np.ndarray) -> torch.Tensor:
+        index = int(np.clip(round(centre[0]), 0, scan.grid.shape[0] - 1))
+        window = []
+        for middle, patch, size in zip(centre[1:], self.plan.patch, scan.grid.shape[1:], strict=True):
+            # A patch that hangs far over the scan's edge would be spent on padding.
+            inset = min(0.4 * patch, size / 2)
+            reach = patch + 2 * math.ceil(patch * (REACH - 1) / 2)
+            start = round(np.clip(middle, inset, size - inset) - reach / 2)
+            window.append(slice(start, start + reach))
+        return torch.cat([scan.inputs([index], tuple(window))[0], scan.labels(self.names, index, tuple(window))])
+
+
+def _has(scan: Scan, name: str) -> bool:
+    return name in scan.targets and scan.targets[name].values.numel() > 0

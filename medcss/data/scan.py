@@ -1,0 +1,120 @@
+"""A scan as a step sees it: cropped to the body, resampled and normalised. It lives in memory only."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from medcss.data.grid import Axes, Grid, Patch, grow, intersect, relative, sizes, whole, world_axes
+from medcss.data.intensity import AIR_HU, find_body, normalise
+from medcss.data.plan import View
+from medcss.errors import DataError
+from medcss.io.volume import Box, Labels, Mask, Volume, bounding_box
+
+CONTEXT = (-6, -4, -2, -1, 0, 1, 2, 4, 6)
+"""The neighbouring slices that a network sees as channels."""
+POSITIONS = 2
+"""After them come two channels of position: how far right, and how far forward, of the body's middle."""
+POSITION_MM = 100.0
+MARGIN_PIXELS = 4
+MAX_VOXELS = 1 << 29
+
+
+def input_channels(view: View) -> int:
+    return view.channels * len(CONTEXT) + POSITIONS
+
+
+def colour_channels(view: View) -> tuple[int, ...]:
+    """The three inputs that stand in for the encoder's red, green and blue."""
+    here = CONTEXT.index(0)
+    if view.channels == 1:
+        return (here - 1, here, here + 1)
+    return tuple(here + len(CONTEXT) * (c % view.channels) for c in range(3))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    grid: Grid
+    image: torch.Tensor
+    """(channel, slice, row, column), in half precision."""
+    outside: torch.Tensor
+    """Each channel's value beyond the crop."""
+    positions: tuple[torch.Tensor, ...]
+    body_rows: np.ndarray
+    body_columns: np.ndarray
+    """(slice, row) and (slice, column): where each slice has any tissue."""
+    targets: Mapping[str, Patch] = field(default_factory=dict)
+    """The share of each voxel that a structure fills. A structure that is not here is unknown, not absent."""
+    ignored: Patch | None = None
+
+    @classmethod
+    def of(cls, image: Volume, view: View) -> Self:
+        axes = Axes.of(image, view.slice_axis)
+        bodies = [find_body(axes.apply(c), hounsfield=n in view.hounsfield) for n, c in enumerate(image.array)]
+        tissue = np.logical_or.reduce(bodies)
+        margins = tuple(math.ceil(MARGIN_PIXELS * view.pixel_mm / image.spacing[a]) for a in axes.order)
+        crop = grow(bounding_box(tissue), margins, tissue.shape)
+        grid = Grid.of(image, axes, crop, view)
+        if math.prod(grid.shape) > MAX_VOXELS:
+            raise DataError(f"at {view.pixel_mm} mm the scan would have {grid.shape} voxels. Check its spacing.")
+        nearest = [((np.arange(n) + 0.5) * m / n).astype(int) for n, m in zip(grid.shape, sizes(crop), strict=True)]
+        body = torch.from_numpy(tissue[crop][np.ix_(*nearest)] if grid.shape != sizes(crop) else tissue[crop].copy())
+        channels = torch.empty(view.channels, *grid.shape, dtype=torch.float16)
+        for n, channel in enumerate(image.array):
+            values = grid.enter(whole(image.shape), channel, floor=AIR_HU if n in view.hounsfield else None).values
+            channels[n] = normalise(values, body, hounsfield=n in view.hounsfield)
+        positions = _positions(body, grid.spacing, view.slice_axis)
+        return cls(grid, channels, channels.amin((1, 2, 3)), positions, body.any(2).numpy(), body.any(1).numpy())
+
+    def with_labels(self, labels: Labels) -> Self:
+        def enter(mask: Mask) -> Patch:
+            patch = self.grid.enter(mask.box, mask.inside)
+            return Patch(patch.box, patch.values.half())
+
+        targets = {name: enter(mask) for name, mask in labels.masks.items()}
+        return replace(self, targets=targets, ignored=enter(labels.ignored) if labels.ignored else None)
+
+    @property
+    def nbytes(self) -> int:
+        return self.image.nbytes + sum(patch.values.nbytes for patch in self.targets.values())
+
+    def body(self, slices: Sequence[int]) -> Box:
+        """The rows and columns that hold tissue in any of these slices."""
+        return (*bounding_box(self.body_rows[slices].any(0)), *bounding_box(self.body_columns[slices].any(0)))
+
+    def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
+        """(slice, input channel, row, column). The window may reach beyond the scan."""
+        shared = intersect(window, whole(self.grid.shape[1:]))
+        context = (torch.tensor(slices)[:, None] + torch.tensor(CONTEXT)).clamp(0, self.grid.shape[0] - 1)
+        fill = torch.cat([self.outside.float().repeat_interleave(len(CONTEXT)), torch.zeros(POSITIONS)])
+        inputs = fill[None, :, None, None].repeat(len(slices), 1, *sizes(window))
+        inside = inputs[:, :, *relative(shared, window)]
+        inside[:, :-POSITIONS] = self.image[:, :, *shared][:, context].transpose(0, 1).flatten(1, 2)
+        for n, position in enumerate(self.positions):
+            inside[:, n - POSITIONS] = position[:, *shared][list(slices)]
+        return inputs
+
+    def labels(self, names: Sequence[str], index: int, window: Box) -> torch.Tensor:
+        """(structure + 1, row, column) for one slice. The last channel marks the ignored voxels."""
+        box = (slice(index, index + 1), *window)
+        labels = torch.zeros(len(names) + 1, *sizes(box))
+        for n, patch in enumerate([*map(self.targets.get, names), self.ignored]):
+            if patch is not None and all(sizes(shared := intersect(box, patch.box))):
+                labels[n, *relative(shared, box)] = patch.values[relative(shared, patch.box)]
+        return labels[:, 0]
+
+
+def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> tuple[torch.Tensor, ...]:
+    """Offsets from the body's centroid at each height, which do not depend on how far up or down the scan reaches."""
+    right, front, _ = (world_axes(slice_axis).index(axis) for axis in range(3))
+    positions = []
+    for along, across in ((right, front), (front, right)):
+        shape = [-1 if axis == along else 1 for axis in range(3)]
+        mm = (torch.arange(body.shape[along]) * spacing[along]).view(shape)
+        mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=across, keepdims=True)) + 1e-3
+        middle = (mass * mm).sum(along, keepdim=True) / mass.sum(along, keepdim=True)
+        positions.append(((mm - middle) / POSITION_MM).expand(body.shape))
+    return tuple(positions)

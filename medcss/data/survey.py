@@ -1,0 +1,117 @@
+"""From a cohort's properties to a plan, with no config needed."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import ndimage
+
+from medcss.config import PlanChoices
+from medcss.data.grid import Axes, sizes
+from medcss.data.intensity import find_body, hounsfield_channels
+from medcss.data.plan import Plan, View
+from medcss.io.volume import Labels, Mask, Volume, bounding_box
+
+PIXEL_LADDER_MM = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+SLICE_LADDER_MM = (0.125, 0.4, 1.0, 2.5, 6.0)
+"""Spacings are rounded to a few rungs, so that cohorts of one modality and region arrive at the same view."""
+COARSEST_CELL_MM = 4.0
+PATCH_CELLS = {"cpu": 48, "cuda": 96}
+BATCH_CELLS = {"cpu": 12 * 48**2, "cuda": 32 * 96**2}
+"""A cell is a pixel of the network's finest features."""
+SPARSE_SEARCH_SLICES = 8
+SPECK = 0.02
+"""A piece with less than this share of a label is a slip of the pen."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One structure in one scan."""
+
+    depth_mm: float
+    """Volume over surface: a third of a ball's radius, half of a tube's."""
+    pieces: int
+    extent_mm: np.ndarray
+    """The least extent of any piece along each RAS axis."""
+
+    @classmethod
+    def of(cls, mask: Mask, image: Volume, ras: list[int]) -> Self:
+        padded = np.pad(mask.inside, 1)
+        faces = [np.count_nonzero(np.diff(padded, axis=axis)) / image.spacing[axis] for axis in range(3)]
+        pieces, _ = ndimage.label(mask.inside, np.ones((3, 3, 3)))
+        real = np.bincount(pieces.ravel())[1:] >= min(SPECK * mask.voxels, np.bincount(pieces.ravel())[1:].max())
+        extents = np.array([sizes(box) for box in ndimage.find_objects(pieces)])[real]
+        # The faces of voxels overstate a smooth surface by a half, on average over its directions.
+        return cls(1.5 * mask.voxels / sum(faces), int(real.sum()), (extents.min(0) * image.spacing)[ras])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What planning needs to know of one case. Its axes are RAS."""
+
+    modality: str | None
+    channels: int
+    hounsfield: tuple[int, ...]
+    spacing: np.ndarray
+    body_mm: np.ndarray
+    shapes: dict[str, Shape]
+
+    @classmethod
+    def of(cls, image: Volume, labels: Labels) -> Self:
+        ras = list(Axes.of(image, slice_axis=2).order[::-1])
+        hounsfield = hounsfield_channels(image)
+        body_mm = sizes(bounding_box(find_body(image.array[0], hounsfield=0 in hounsfield))) * image.spacing
+        shapes = {name: Shape.of(mask, image, ras) for name, mask in labels.masks.items() if mask.voxels}
+        return cls(image.modality, len(image.array), hounsfield, image.spacing[ras], body_mm[ras], shapes)
+
+
+def is_single(surveys: Sequence[Survey], name: str) -> bool:
+    """Whether a structure is one piece in nearly every scan that has it."""
+    return bool(np.mean([survey.shapes[name].pieces == 1 for survey in surveys if name in survey.shapes]) >= 0.8)
+
+
+def make_plan(surveys: Sequence[Survey], choices: PlanChoices, device: str, view: View | None = None) -> Plan:
+    """A plan for the cohort. `view` is given where a network that exists already has fixed it."""
+    view = view or _choose_view(surveys, choices)
+    cell_mm = view.pixel_mm * 2 / view.zoom
+    body_mm = np.delete(np.median([survey.body_mm for survey in surveys], axis=0), view.slice_axis)[::-1]
+    rows, columns = (int(np.clip(8 * round(mm / cell_mm / 8), 16, PATCH_CELLS[device])) for mm in body_mm)
+    patch = (choices.patch,) * 2 if choices.patch else (rows * 2 // view.zoom, columns * 2 // view.zoom)
+    batch = choices.batch or int(np.clip(BATCH_CELLS[device] / (math.prod(patch) * view.zoom**2 / 4), 2, 64))
+    extents = [shape.extent_mm[view.slice_axis] for survey in surveys for shape in survey.shapes.values()]
+    thick = np.percentile(extents, 10) >= SPARSE_SEARCH_SLICES * view.slice_mm
+    return Plan(view=view, patch=patch, batch=batch, sparse_search=bool(thick))
+
+
+def _choose_view(surveys: Sequence[Survey], choices: PlanChoices) -> View:
+    spacing = np.median([survey.spacing for survey in surveys], axis=0)
+    axis = _acquisition_axis(spacing) if choices.slice_axis is None else choices.slice_axis
+    names = {name for survey in surveys for name in survey.shapes}
+    depth = min(np.median([s.shapes[name].depth_mm for s in surveys if name in s.shapes]) for name in names)
+    # Two cells to the thinnest structure's depth place its border well within its own uncertainty.
+    wanted = min(float(depth) / 2, COARSEST_CELL_MM)
+    native = choices.pixel_mm or _nearest(float(np.delete(spacing, axis).max()), PIXEL_LADDER_MM)
+    cell = native if choices.pixel_mm else max(native, _nearest(wanted, PIXEL_LADDER_MM))
+    hounsfield = Counter(survey.hounsfield for survey in surveys).most_common(1)[0][0]
+    return View(
+        modality=next((s.modality for s in surveys if s.modality), "CT" if 0 in hounsfield else "OT"),
+        channels=surveys[0].channels,
+        hounsfield=hounsfield,
+        slice_axis=axis,
+        slice_mm=choices.slice_mm or _nearest(max(spacing[axis], wanted), SLICE_LADDER_MM),
+        pixel_mm=cell if cell == native else cell / 2,
+        zoom=2 if cell == native else 1,
+    )
+
+
+def _acquisition_axis(spacing: np.ndarray) -> int:
+    """The axis across the plane of square pixels, if its slices are clearly thicker than those. Otherwise axial."""
+    axis = int(spacing.argmax())
+    return axis if spacing[axis] > 1.5 * np.delete(spacing, axis).max() else 2
+
+
+def _nearest(mm: float, ladder: Sequence[float]) -> float:
+    return min(ladder, key=lambda rung: abs(math.log(rung / mm)))

@@ -1,0 +1,82 @@
+"""What the training loop asks of a method."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from medcss.config import Config
+from medcss.data.batch import Batch
+from medcss.memory.statistics import Statistics
+from medcss.models.device import Hardware
+from medcss.models.network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """One step's task."""
+
+    config: Config
+    hardware: Hardware
+    new: Sequence[str]
+    epoch: Callable[[], Iterator[Batch]]
+    """One pass over the step's augmented data."""
+    old: Sequence[str] = ()
+    memory: Statistics = field(default_factory=Statistics)
+    """What the previous step remembered."""
+    overlapped: bool = False
+    """Whether earlier steps may have seen some of the same images."""
+
+
+class Method:
+    """A method grows the network that it is given by one head, and says how to train it."""
+
+    trains_encoder: ClassVar[bool] = True
+    """If so, all steps share one network. If not, each step has a decoder of its own."""
+
+    def __init__(self, network: Network, lesson: Lesson) -> None:
+        self.network, self.lesson, self.config = network, lesson, lesson.config
+        self.teacher = copy.deepcopy(network).eval().requires_grad_(False) if lesson.old else None
+        self.grow(network, len(lesson.new))
+
+    @classmethod
+    def grow(cls, network: Network, classes: int) -> None:
+        """Add a step's head. Loading a stored network replays these calls."""
+        network.add_head(classes)
+
+    @classmethod
+    def probabilities(cls, network: Network, logits: torch.Tensor) -> torch.Tensor:
+        """(B, class, H, W), with no background channel. A pixel belongs to every class above a half."""
+        return logits.sigmoid()
+
+    def prepare(self) -> None:
+        """Look at the data before training."""
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        raise NotImplementedError
+
+    def remember(self) -> Statistics:
+        """What the next step needs, once training is over."""
+        return Statistics()
+
+    def start_training(self) -> list[dict[str, Any]]:
+        """Put the network in training mode, and return the optimiser's parameter groups."""
+        network, training = self.network.train(), self.config.training
+        if not self.trains_encoder:
+            network.encoder.eval()
+        if self.teacher:
+            # What the old heads read must not shift merely because the new cohort has other statistics.
+            for module in network.modules():
+                if isinstance(module, nn.BatchNorm2d | nn.Dropout):
+                    module.eval().requires_grad_(False)
+        lr = training.later_lr if self.teacher else training.lr
+        parts = [
+            (network.encoder, training.encoder_lr_factor),
+            (network.decoder, 1),
+            (network.heads[:-1], 1),
+            (network.heads[-1], training.new_head_lr_factor if self.teacher else 1),
+        ]
+        return [{"params": [p for p in part.parameters() if p.requires_grad], "lr": lr * k} for part, k in parts]

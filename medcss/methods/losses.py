@@ -1,0 +1,28 @@
+"""Losses that several methods share."""
+
+import torch
+from torch.nn import functional
+
+
+def bce(logits: torch.Tensor, targets: torch.Tensor, known: torch.Tensor, positive_weight: float = 1) -> torch.Tensor:
+    """Each class's binary cross-entropy, averaged over all pixels. Unknown pixels add nothing."""
+    weight = logits.new_tensor(positive_weight) if positive_weight != 1 else None
+    losses = functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weight, reduction="none")
+    return (losses * known).mean((0, 2, 3))
+
+
+def soft_dice(probabilities: torch.Tensor, targets: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+    """Each class's 1 − Dice, pooled over the batch, so that a patch without the class does no harm."""
+    overlap = (probabilities * targets * known).sum((0, 2, 3))
+    total = ((probabilities + targets) * known).sum((0, 2, 3))
+    return 1 - (2 * overlap + 1) / (total + 1)
+
+
+def on_grid(maps: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """The value at the middle of each feature cell."""
+    return functional.interpolate(maps, features.shape[2:], mode="nearest-exact")
+
+
+def cells(maps: torch.Tensor) -> torch.Tensor:
+    """(B, C, H, W) as (B·H·W, C)."""
+    return maps.movedim(1, -1).flatten(0, 2)

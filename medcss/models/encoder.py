@@ -1,0 +1,96 @@
+"""The public encoder: a timm ResNet or vision transformer, known by the hash of its weights."""
+
+import hashlib
+import itertools
+from pathlib import Path
+
+import timm
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from medcss.config import Architecture
+from medcss.errors import ConfigError
+
+
+class Encoder(nn.Module):
+    """Three channels in; feature maps out, finest first."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.widths: list[int] = body.feature_info.channels()  # type: ignore[operator, union-attr]
+        self.digest = digest(body.state_dict())
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return list(self.body(images))
+
+    def freeze(self, dtype: torch.dtype) -> None:
+        """Make it fast and untrainable: fold each BatchNorm into the convolution before it, and cast once."""
+        self.eval().requires_grad_(False)
+        for parent in list(self.modules()):
+            for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    setattr(parent, name, fuse_conv_bn_eval(conv, norm))
+                    setattr(parent, norm_name, nn.Identity())
+        self.to(dtype)
+
+
+def digest(tensors: dict[str, torch.Tensor]) -> str:
+    sha = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        if tensor.is_floating_point():
+            sha.update(name.encode())
+            sha.update(tensor.detach().float().contiguous().numpy().data)
+    return sha.hexdigest()
+
+
+def load_encoder(model: Architecture, weights: str) -> Encoder:
+    """`weights` is "hub", "random" (the same at every site) or the path of a safetensors file."""
+    options = _options(model)
+    if weights == "random":
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return Encoder(timm.create_model(model.encoder, **options))
+    tensors = _read(_download(model.encoder) if weights == "hub" else Path(weights))
+    try:
+        body = timm.create_model(model.encoder, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors}, **options)
+    except RuntimeError:
+        raise ConfigError(f"{weights}: these are not the weights of {model.encoder}. Set model.encoder.") from None
+    return Encoder(body)
+
+
+def _options(model: Architecture) -> dict[str, object]:
+    family = model.encoder.partition(".")[0]
+    if timm.is_model(family) and family.startswith("vit_"):
+        # A transformer has one resolution throughout, so its stages are its last blocks.
+        return {"features_only": True, "out_indices": model.stages, "dynamic_img_size": True, "dynamic_img_pad": True,
+                "feature_cfg": {"norm": True}}
+    if timm.is_model(family) and family.startswith(("resnet", "resnext")) and not family.startswith("resnetv2"):
+        return {"features_only": True, "out_indices": tuple(range(model.stages)), "output_stride": model.output_stride}
+    raise ConfigError(f"model.encoder: '{model.encoder}' is no timm ResNet or ViT. Try resnet50.a1_in1k.")
+
+
+def _download(name: str) -> Path:
+    """The one use of the network. A file that is in the cache is not asked after again."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    file = {"repo_id": f"timm/{name}", "filename": "model.safetensors"}
+    if isinstance(cached := try_to_load_from_cache(**file), str):
+        return Path(cached)
+    try:
+        return Path(hf_hub_download(**file))
+    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
+        raise ConfigError(
+            f"the encoder {name} could not be downloaded ({type(error).__name__}). With no internet, copy"
+            f" model.safetensors from huggingface.co/timm/{name} and name that file as `weights` in config.toml."
+        ) from None
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"{path}: no readable safetensors file ({error}). Correct `weights` in config.toml.") from None

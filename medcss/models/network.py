@@ -1,0 +1,63 @@
+"""Encoder, decoder, and one head for each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from medcss.config import Architecture
+from medcss.models.deeplab import Decoder, resize
+from medcss.models.encoder import Encoder
+
+PRIOR_LOGIT = -3.0
+"""A new head starts out believing that its classes are rare."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a network is fed."""
+
+    channels: int
+    colours: tuple[int, ...]
+    """The three channels that the encoder sees."""
+    zoom: int
+    patch: tuple[int, int]
+
+    def for_encoder(self, images: torch.Tensor) -> torch.Tensor:
+        colours = images[:, list(self.colours)].contiguous(memory_format=torch.channels_last)
+        return resize(colours, [self.zoom * n for n in images.shape[2:]])
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    stages: list[torch.Tensor]
+    features: torch.Tensor
+    """What the heads read."""
+    logits: torch.Tensor
+    """(B, class, H, W) in fp32, at the input's resolution, oldest class first."""
+
+
+class Network(nn.Module):
+    def __init__(self, encoder: Encoder, model: Architecture, inputs: Inputs, heads: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.encoder = encoder
+        self.decoder = Decoder(model, encoder.widths, inputs.channels, inputs.zoom, inputs.patch)
+        self.heads = nn.ModuleList()
+        for classes in heads:
+            self.add_head(classes)
+
+    def add_head(self, classes: int) -> nn.Conv2d:
+        head = nn.Conv2d(self.decoder.width, classes, 1).to(next(self.decoder.parameters()).device)
+        nn.init.constant_(head.bias, PRIOR_LOGIT)  # type: ignore[arg-type]
+        self.heads.append(head)
+        return head
+
+    def forward(self, images: torch.Tensor, stages: list[torch.Tensor] | None = None) -> Output:
+        """`stages` may come from a pass of the same frozen encoder that other networks share."""
+        if stages is None:
+            stages = self.encoder(self.inputs.for_encoder(images))
+        features = self.decoder(images.contiguous(memory_format=torch.channels_last), stages)
+        logits = torch.cat([head(features) for head in self.heads], dim=1)
+        return Output(stages, features, resize(logits.float(), images.shape[2:]))
