@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from medcss.config import Architecture
+from medcss.config import FROZEN_METHODS, Architecture
 from medcss.data.plan import Plan
 from medcss.records import Record
 
@@ -53,3 +53,22 @@ class StepRecord(Record):
     agreement: dict[str, Fraction] = Field(default_factory=dict)
     """Dice between the old and the new model's masks of each older structure. It is not accuracy."""
     leakage: tuple[Leakage, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(structure.name for structure in self.structures)
+
+    @property
+    def free_text(self) -> tuple[str, ...]:
+        """Every string in the record that a user chose."""
+        return *self.names, *self.dice, *self.agreement
+
+    @property
+    def cumulative(self) -> bool:
+        """Whether it trained the encoder, and so derives from all earlier steps."""
+        return self.method not in FROZEN_METHODS
+
+    @property
+    def smallest_cohort(self) -> int:
+        """The fewest patients behind any of the step's own statistics."""
+        return min([self.patients, *(structure.patients for structure in self.structures)])

@@ -1,0 +1,160 @@
+"""The audit of a site's folder."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from medcss.config import load_config
+from medcss.errors import ConfigError, SiteError
+from medcss.privacy import ledger
+from medcss.privacy.bundle import MAX_BUNDLE_BYTES
+from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
+from medcss.privacy.index import CONFIG, INDEX, LOCK, POLICY, STEPS, Index, inspect_index, leftovers, part_file
+from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
+from medcss.privacy.policy import Policy
+from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, image_format
+from medcss.records import MAX_TOML_BYTES
+
+CHECKS = ("files", "hashes", "tensors", "images", "identifiers", "ledger", "policy")
+MEANINGS = {
+    INDEX: "Step records (counts, settings, mean scores), hashes and the ledger",
+    CONFIG: "Settings",
+    POLICY: "Privacy policy",
+    LOCK: "Empty lock file",
+}
+
+
+class SiteAuditor:
+    def __init__(self, site: Path) -> None:
+        self.site = site
+        self.faults: list[Fault] = []
+        self.skipped: set[str] = set()
+        self.index = self._read_index()
+        self.parts = {part_file(step.number, part): (step, part) for step in self.index.steps for part in step.hashes}
+        self.leftovers = set() if self.skipped else set(leftovers(site, self.index))
+
+    def run(self) -> Audit:
+        files = tuple(
+            self._list(path) for path in _entries(self.site) if path != self.site / STEPS or path.is_symlink()
+        )
+        missing = {*self.parts, CONFIG, POLICY} - {file.path for file in files}
+        self.faults += [("hashes", f"{name}: missing") for name in sorted(missing)]
+        self.faults += _ledger_faults(self.index)
+        self._check_names()
+        self._check_config()
+        policy = self._check_policy()
+        return Audit(
+            subject="site",
+            path=self.site,
+            checks=checks_of(CHECKS, self.faults, self.skipped),
+            steps=tuple(
+                StepFinding.of(s.number, s.record, "imported" if s.imported else "learned here", s.budget, s.public)
+                for s in self.index.steps
+            ),
+            files=files,
+            budget=Spending.of(ledger.spent(self.index.ledger)),
+            stored_bytes=sum(file.size for file in files),
+            ledger=self.index.ledger,
+            ledger_head=ledger.head(self.index.ledger),
+            policy=policy,
+        )
+
+    def _read_index(self) -> Index:
+        try:
+            index, intact = inspect_index(self.site)
+        except SiteError as error:
+            self.faults.append(("hashes", str(error)))
+            self.skipped = {"ledger", "policy", "identifiers"}
+            return Index()
+        if not intact:
+            self.faults.append(("hashes", f"{INDEX}: does not match its hash"))
+        return index
+
+    def _list(self, path: Path) -> FileFinding:
+        name = path.relative_to(self.site).as_posix()
+        if path.is_symlink() or not path.is_file():
+            self.faults.append(("files", f"{name}: a folder, link or device that medcss did not make"))
+            return FileFinding(name, "Unknown", 0, None)
+        try:
+            return self._read(path, name)
+        except OSError as error:
+            self.faults.append(("files", f"{name}: cannot be read ({error.strerror})"))
+            return FileFinding(name, "Unreadable", 0, None)
+
+    def _read(self, path: Path, name: str) -> FileFinding:
+        size = path.stat().st_size
+        with path.open("rb") as stream:
+            if kind := image_format(stream.read(SIGNATURE_BYTES) if name not in self.parts else b""):
+                self.faults.append(("images", f"{name}: a {kind} file"))
+            stream.seek(0)
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        if name in MEANINGS and not (name == LOCK and size):
+            return FileFinding(name, MEANINGS[name], size, digest)
+        meaning, patients, part, sources = "Unknown", None, None, []
+        if name in self.parts:
+            step, part = self.parts[name]
+            sources = [source.record for source in self.index.sources(step)]
+            meaning, patients = f"Step {step.number}: {PART_MEANINGS[part]}", patients_behind(part, sources)
+            if digest != step.hashes[part]:
+                self.faults.append(("hashes", f"{name}: does not match its hash"))
+        else:
+            self._report_unknown(name)
+        if path.suffix != ".safetensors" or size > 2 * MAX_BUNDLE_BYTES:
+            return FileFinding(name, meaning, size, digest, patients)
+        tensors, faults = take_inventory(name, path.read_bytes(), part, sources)
+        self.faults += faults
+        return FileFinding(name, meaning, size, digest, patients, tensors)
+
+    def _report_unknown(self, name: str) -> None:
+        unfinished = "left by an unfinished command. The next add, import, export or remove deletes it"
+        self.faults.append(("files", f"{name}: {unfinished if name in self.leftovers else 'unknown file'}"))
+        self._screen(f"the name of {name}", name)
+
+    def _screen(self, where: str, text: str, *, allowed: str | None = None) -> None:
+        kinds = (kind for kind in identifiers_in(text) if kind != allowed)
+        self.faults += [("identifiers", f"{where}: holds what looks like {kind}") for kind in kinds]
+
+    def _text(self, name: str) -> str:
+        file = self.site / name
+        readable = file.is_file() and file.stat().st_size <= MAX_TOML_BYTES  # otherwise reading the settings fails
+        return file.read_text(encoding="utf-8", errors="replace") if readable else ""
+
+    def _check_names(self) -> None:
+        scored = [name for row in self.index.evaluation.dice.values() for name in row] if self.index.evaluation else []
+        recorded = [name for step in self.index.steps for name in step.record.free_text]
+        self._screen(f"{INDEX}, among the structures' names", "\n".join([*self.index.names, *recorded, *scored]))
+
+    def _check_config(self) -> None:
+        lines = self._text(CONFIG).splitlines()
+        self._screen(CONFIG, "\n".join(line for line in lines if not line.startswith("weights = ")))  # a local path
+        try:
+            load_config(None, self.site / CONFIG)
+        except ConfigError as error:
+            self.faults.append(("policy", str(error)))
+
+    def _check_policy(self) -> Policy | None:
+        self._screen(POLICY, self._text(POLICY), allowed="a date")
+        try:
+            policy = Policy.read(self.site / POLICY)
+        except ConfigError as error:
+            self.faults.append(("policy", str(error)))
+            return None
+        self.faults += [("policy", breach) for breach in policy.past_breaches(self.index.ledger)]
+        return policy
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Everything below `folder`, without following links."""
+    pending = sorted(folder.iterdir(), reverse=True)
+    while pending:
+        yield (path := pending.pop())
+        if path.is_dir() and not path.is_symlink():
+            pending += sorted(path.iterdir(), reverse=True)
+
+
+def _ledger_faults(index: Index) -> Iterator[Fault]:
+    for position in ledger.broken_links(index.ledger):
+        yield "ledger", f"entry {position} does not follow from the one before it"
+    logged, stored = ledger.present_steps(index.ledger), {step.number: step.record.id for step in index.steps}
+    for number in sorted({number for number, _ in logged.items() ^ stored.items()}):
+        yield "ledger", f"the ledger and the site disagree about step {number}"

@@ -1,0 +1,154 @@
+"""A site's own steps into a bundle, as far as its policy allows."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medcss.errors import BundleError, ConfigError, PolicyError, SiteError
+from medcss.io.atomic import atomic_path
+from medcss.memory.statistics import Statistics
+from medcss.privacy.bundle import is_bundle, pack
+from medcss.privacy.index import POLICY, Index, part_file
+from medcss.privacy.keys import own_identity, parse_key
+from medcss.privacy.ledger import Transfer, spent
+from medcss.privacy.manifest import ExactStep, NoisyStep
+from medcss.privacy.noise import MIN_EPSILON, Budget, add_noise
+from medcss.privacy.policy import Policy
+from medcss.privacy.tensors import encode_statistics, sha256
+from medcss.site.store import Step, Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SentStep:
+    number: int
+    structures: tuple[str, ...]
+    budget: Budget | None
+
+
+@dataclass(frozen=True)
+class Export:
+    file: Path
+    size: int
+    sha256: str
+    sender: str
+    recipient: str | None
+    """None if the bundle is not encrypted."""
+    steps: tuple[SentStep, ...]
+    withheld: dict[int, str]
+    """Why each other step stayed behind."""
+
+
+def export_bundle(
+    store: Store, file: Path, *, recipient: str | None = None, public: bool = False, epsilon: float | None = None
+) -> Export:
+    """Write the site's own steps to a signed bundle: exact and encrypted, or with `public`, noisy."""
+    _check_destination(store, file)
+    policy = store.policy
+    budget = _budget(store, policy, public, epsilon)
+    recipient = None if recipient is None else parse_key(recipient, "--for")
+    identity = own_identity()
+    recipient = recipient or (None if public else identity.public)
+    _enforce(store, policy.recipient_breaches(identity.public, recipient))
+    with store.writing():
+        steps, withheld = _choose(store, policy)
+        index, noise = _draw_noise(store.index, steps, budget) if budget else (store.index, {})
+        sent = [stored for stored in index.steps if stored.number not in withheld]
+        contents = [_noisy(Step(store.path, s), noise) if public else _exact(Step(store.path, s)) for s in sent]
+        data = pack(contents, identity, recipient)
+        transfer = Transfer(bundle=sha256(data), sender=identity.public, recipient=recipient)
+        mentions = [index.mention(stored, noisy=public) for stored in sent]
+        index = index.logged("export", mentions, transfer)
+        if public:
+            _enforce(store, policy.total_breaches(spent(index.ledger).values()))
+        _release(store, index, noise, file, data)
+    for number, reason in withheld.items():
+        log.warning("step %d is not in the bundle: %s.", number, reason)
+    summary = tuple(SentStep(m.number, step.record.names, m.budget) for m, step in zip(mentions, steps, strict=True))
+    return Export(file, len(data), transfer.bundle, identity.public, recipient, summary, withheld)
+
+
+def _check_destination(store: Store, file: Path) -> None:
+    if file.resolve().is_relative_to(store.path.resolve()):
+        raise BundleError(f"{file}: inside the site, which holds only its own files. Write the bundle elsewhere.")
+    if file.exists() and not (file.is_file() and (is_bundle(file) or not file.stat().st_size)):
+        raise BundleError(f"{file}: exists and is not a bundle, so it is not replaced. Name another file.")
+
+
+def _budget(store: Store, policy: Policy, public: bool, epsilon: float | None) -> Budget | None:
+    if not public:
+        if epsilon is not None:
+            raise ConfigError("--epsilon: only a public bundle has noise. Add --public, or leave --epsilon out.")
+        return None
+    if epsilon is not None and not epsilon >= MIN_EPSILON:
+        raise ConfigError(f"--epsilon: {epsilon:g} is not a number of at least {MIN_EPSILON}. Give a larger one.")
+    if policy.max_epsilon < (epsilon or MIN_EPSILON):
+        _enforce(store, [f"this public bundle needs an epsilon above max_epsilon, which is {policy.max_epsilon:g}"])
+    return Budget(epsilon=epsilon or policy.max_epsilon)
+
+
+def _enforce(store: Store, breaches: Iterable[str]) -> None:
+    if reasons := "; ".join(breaches):
+        raise PolicyError(f"{store.path / POLICY}: {reasons}. Nothing was exported. Only that file can allow it.")
+
+
+def _choose(store: Store, policy: Policy) -> tuple[list[Step], dict[int, str]]:
+    """The steps that may leave, and why the others may not."""
+    own = [step for step in store.steps if not step.imported]
+    if not own:
+        raise SiteError(f"{store.path}: no step was learned here, and imported ones are not passed on. Add one first.")
+    small = {s.number: why for s in own for why in policy.step_breaches(store.index.mention(s.stored))}
+    if len(small) == len(own):
+        _enforce(store, small.values())
+    foreign = {
+        step.number: "it was imported, and only its own site may send it" for step in store.steps if step.imported
+    }
+    return [step for step in own if step.number not in small], dict(sorted((small | foreign).items()))
+
+
+def _draw_noise(index: Index, steps: Sequence[Step], budget: Budget) -> tuple[Index, dict[str, bytes]]:
+    """Noisy prototypes for the steps that have none yet. A second draw would let the two be averaged."""
+    files = {}
+    for step in steps:
+        drawn = step.stored.budget
+        if step.record.cumulative:
+            raise PolicyError(
+                f"{step.site}: {step.record.method} trained the encoder on these patients, so noise on the prototypes "
+                "would not make them private. Export an encrypted bundle, or use a branch or moments site."
+            )
+        if drawn and drawn.epsilon > budget.epsilon:
+            raise PolicyError(
+                f"{step.site}: step {step.number} was already made public with epsilon {drawn.epsilon:g}, and new "
+                f"noise would only reveal more. Export with epsilon {drawn.epsilon:g}, or remove the step."
+            )
+        if not drawn:
+            noisy = encode_statistics(Statistics(add_noise(step.statistics().prototypes, budget.epsilon)))
+            files[part_file(step.number, "noisy")] = noisy
+            index = index.with_noise(step.number, noisy, budget)
+    return index, files
+
+
+def _exact(step: Step) -> tuple[ExactStep, bytes]:
+    data = step.read("statistics")
+    weights = step.stored.hashes.get("weights") if step.record.cumulative else None
+    return ExactStep(record=step.record, size=len(data), weights=weights), data
+
+
+def _noisy(step: Step, fresh: Mapping[str, bytes]) -> tuple[NoisyStep, bytes]:
+    data = fresh.get(part_file(step.number, "noisy")) or step.read("noisy")
+    released = step.record.model_dump(include={"id", "method", "model", "encoder_hash"})
+    return NoisyStep.model_validate(released | {"budget": step.stored.budget, "size": len(data)}), data
+
+
+def _release(store: Store, index: Index, files: Mapping[str, bytes], file: Path, data: bytes) -> None:
+    """No byte leaves before the ledger and the noise are stored. Zeros go first, to find a full disk before that."""
+    try:
+        with atomic_path(file) as draft, draft.open("wb") as stream:
+            stream.write(bytes(len(data)))
+            stream.seek(0)
+            store.commit(index, files)
+            stream.write(data)
+    except OSError as error:
+        raise BundleError(f"{file}: cannot be written ({error.strerror}). Check its folder and free space.") from None

@@ -1,0 +1,150 @@
+"""Bundles into a site: all of them, or none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from medcss.config import FROZEN_METHODS
+from medcss.errors import BundleError, PolicyError
+from medcss.io.names import Spellings
+from medcss.memory.statistics import Statistics
+from medcss.privacy.bundle import Parcel, unpack, verify
+from medcss.privacy.index import POLICY, StoredStep, part_file
+from medcss.privacy.keys import find_identity, parse_key, short
+from medcss.privacy.ledger import Transfer
+from medcss.privacy.manifest import ExactStep
+from medcss.privacy.schema import StepRecord
+from medcss.privacy.tensors import encode_statistics, sha256
+from medcss.site.store import Step, Store
+
+Outcome = Literal["added", "restored", "already here"]
+
+
+@dataclass(frozen=True)
+class ReceivedStep:
+    file: Path
+    number: int
+    structures: tuple[str, ...]
+    public: bool
+    """Noisy prototypes only, which cannot segment."""
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Import:
+    steps: tuple[ReceivedStep, ...]
+
+
+def import_bundles(
+    store: Store, files: Sequence[Path], *, sender: str | None = None, encoder_hash: Callable[[], str]
+) -> Import:
+    """Store the steps that the site lacks, and restore damaged statistics of those that it has."""
+    identity = find_identity()
+    trusted = _trusted(store, sender, identity.public if identity else None)
+    with store.writing():
+        intake = Intake(store, cache(encoder_hash))
+        received = []
+        for file in files:
+            envelope = verify(file, trusted)
+            transfer = Transfer(bundle=envelope.sha256, sender=envelope.sender, recipient=envelope.recipient)
+            received += [intake.receive(file, parcel, transfer) for parcel in unpack(envelope, identity)]
+        if intake.files:
+            store.commit(intake.index, intake.files)
+    return Import(tuple(received))
+
+
+def _trusted(store: Store, sender: str | None, own: str | None) -> list[str]:
+    listed = store.policy.senders
+    known = [*(listed or ()), *([own] if own else ())]
+    if sender is None:
+        return known
+    key = parse_key(sender, "--from")
+    if listed is not None and key not in known:
+        raise PolicyError(f"{store.path / POLICY}: {short(key)} is not among the senders. Only that file can allow it.")
+    return [key]
+
+
+class Intake:
+    """The site as it will be once every bundle is accepted."""
+
+    def __init__(self, store: Store, encoder_hash: Callable[[], str]) -> None:
+        self.store = store
+        self.encoder_hash = encoder_hash
+        self.index = store.index
+        self.files: dict[str, bytes] = {}
+
+    def receive(self, file: Path, parcel: Parcel, transfer: Transfer) -> ReceivedStep:
+        step = next((step for step in self.index.steps if step.record.id == parcel.record.id), None)
+        _check_weights(file, parcel, step)
+        outcome: Outcome
+        if step is None or (step.public and not parcel.budget):
+            self._check_fit(file, parcel.record)
+            if step:  # the exact statistics take the place of their noisy copy
+                self.index = self.index.without([step.number])
+            step, outcome = self._add(file, parcel, transfer), "added"
+        else:
+            outcome = "restored" if self._restore(step, parcel, transfer) else "already here"
+        return ReceivedStep(file, step.number, step.record.names, step.public, outcome)
+
+    def _check_fit(self, file: Path, record: StepRecord) -> None:
+        if (method := self.store.config.method) not in FROZEN_METHODS:
+            raise BundleError(
+                f"{file}: a {method} site trains its encoder, so it cannot use others' statistics. "
+                "Import into a branch or moments site."
+            )
+        if record.encoder_hash != self.encoder_hash():
+            raise BundleError(
+                f"{file}: made with another encoder ({record.model.encoder}, hash {record.encoder_hash[:12]}) than "
+                f"this site's (hash {self.encoder_hash()[:12]}). Import it into a site with the sender's encoder."
+            )
+
+    def _add(self, file: Path, parcel: Parcel, transfer: Transfer) -> StoredStep:
+        record, data = _respelt(parcel, self._spellings(self.index.steps))
+        if len(set(record.names)) < len(record.names):
+            raise BundleError(f"{file}: this site's aliases make two of its structures one. Remove that alias.")
+        part = parcel.part
+        index = self.index.with_step(record, {part: data}, imported=True, budget=parcel.budget)
+        step = index.steps[-1]
+        self.index = index.logged("import", [index.mention(step, noisy=step.public)], transfer)
+        self.files[part_file(step.number, part)] = data
+        return step
+
+    def _restore(self, step: StoredStep, parcel: Parcel, transfer: Transfer) -> bool:
+        part = parcel.part
+        name = part_file(step.number, part)
+        data = _respelt(parcel, self._spellings([step]))[1] if step.imported else parcel.data
+        if name in self.files or step.hashes.get(part) != sha256(data) or Step(self.store.path, step).is_whole(part):
+            return False
+        self.index = self.index.logged("restore", [self.index.mention(step)], transfer)
+        self.files[name] = data
+        return True
+
+    def _spellings(self, steps: Sequence[StoredStep]) -> Spellings:
+        return Spellings(self.store.config.structures, [name for step in steps for name in step.record.names])
+
+
+def _check_weights(file: Path, parcel: Parcel, step: StoredStep | None) -> None:
+    if not isinstance(parcel.entry, ExactStep) or not parcel.record.cumulative:
+        return
+    if step is None or step.public or step.hashes.get("weights") != parcel.entry.weights:
+        raise BundleError(
+            f"{file}: its {parcel.record.method} statistics describe trained weights that this site does not have. "
+            "Import it into the site that exported it, or ask for a bundle from a branch or moments site."
+        )
+
+
+def _respelt(parcel: Parcel, ours: Spellings) -> tuple[StepRecord, bytes]:
+    """The step's record and statistics file, with structures spelt as the site already spells them."""
+    record, statistics = parcel.record, parcel.statistics
+    if all(ours(name) == name for name in record.names):
+        return record, parcel.data
+    structures = tuple(structure.model_copy(update={"name": ours(structure.name)}) for structure in record.structures)
+    dice = {ours(name): score for name, score in record.dice.items()}
+    renamed = Statistics(
+        {ours(name): prototype for name, prototype in statistics.prototypes.items()},
+        tuple(replace(moments, structures=tuple(map(ours, moments.structures))) for moments in statistics.moments),
+        statistics.background,
+    )
+    return record.model_copy(update={"structures": structures, "dice": dice}), encode_statistics(renamed)

@@ -1,0 +1,187 @@
+"""A site's folder. Step files are written first and `site.json` last, so a change happens wholly or not at all."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tomli_w
+from filelock import FileLock, Timeout
+
+from medcss.config import Config, load_config
+from medcss.errors import SiteError
+from medcss.io.atomic import atomic_path
+from medcss.io.names import fold
+from medcss.memory.statistics import Statistics
+from medcss.privacy.index import (
+    CONFIG,
+    INDEX,
+    LOCK,
+    POLICY,
+    STEPS,
+    Evaluation,
+    Index,
+    Part,
+    StoredStep,
+    leftovers,
+    part_file,
+    read_index,
+)
+from medcss.privacy.policy import TEMPLATE, Policy
+from medcss.privacy.schema import StepRecord
+from medcss.privacy.tensors import decode_statistics, decode_tensors, encode_statistics, encode_tensors, sha256
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stored step. Its files are read on demand, and checked against their hashes."""
+
+    site: Path
+    stored: StoredStep
+
+    @property
+    def number(self) -> int:
+        return self.stored.number
+
+    @property
+    def record(self) -> StepRecord:
+        return self.stored.record
+
+    @property
+    def imported(self) -> bool:
+        return self.stored.imported
+
+    @property
+    def public(self) -> bool:
+        return self.stored.public
+
+    @property
+    def has_weights(self) -> bool:
+        return "weights" in self.stored.hashes
+
+    def statistics(self) -> Statistics:
+        return decode_statistics(self.read("noisy" if self.public else "statistics"))
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return decode_tensors(self.read("weights"))[0] if self.has_weights else {}
+
+    def is_whole(self, part: Part) -> bool:
+        file = self.site / part_file(self.number, part)
+        return file.is_file() and sha256(file.read_bytes()) == self.stored.hashes[part]
+
+    def read(self, part: Part) -> bytes:
+        file = self.site / part_file(self.number, part)
+        if file.is_file() and sha256(data := file.read_bytes()) == self.stored.hashes[part]:
+            return data
+        fault = "damaged, since it does not match its hash" if file.exists() else "missing"
+        source = "a backup" if part == "weights" else "a backup or by importing a bundle that holds it"
+        raise SiteError(f"{file}: {fault}. Restore it from {source}, or remove step {self.number}.")
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.index = read_index(path)
+        self.config = load_config(None, path / CONFIG)
+        self._lock = FileLock(path / LOCK, timeout=0)
+
+    @classmethod
+    def create(cls, path: Path, config: Config) -> Self:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise SiteError(f"{path}: exists and is not an empty folder. Name a new or empty one.")
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _write(path / CONFIG, tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)).encode())
+        _write(path / POLICY, TEMPLATE.read_bytes())
+        _write(path / INDEX, Index().as_text().encode())
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.read(self.path / POLICY)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(Step(self.path, stored) for stored in self.index.steps)
+
+    @property
+    def values(self) -> dict[str, int]:
+        """The output value of each structure that the site can segment, under its earliest spelling."""
+        value_of = {name: value for value, name in enumerate(self.index.names, 1)}
+        names = [name for step in reversed(self.steps) if not step.public for name in step.record.names]
+        spelling = {value_of[fold(name)]: name for name in names}
+        return {spelling[value]: value for value in sorted(spelling)}
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.index.evaluation
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the only writer, and see the site as it is now. It nests."""
+        try:
+            tempfile.TemporaryFile(dir=self.path).close()
+            self._lock.acquire()
+        except Timeout:
+            raise SiteError(f"{self.path}: another medcss is changing this site. Wait until it ends.") from None
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            self._settle()
+            yield
+        finally:
+            self._lock.release()
+
+    def add_step(self, record: StepRecord, statistics: Statistics, weights: dict[str, np.ndarray] | None) -> Step:
+        parts: dict[Part, bytes] = {"statistics": encode_statistics(statistics)}
+        try:
+            decode_statistics(parts["statistics"])
+        except ValueError as error:
+            raise SiteError(f"{self.path}: the step was not stored, since {error}. Add it again.") from None
+        if weights:
+            parts["weights"] = encode_tensors(weights)
+        with self.writing():
+            index = self.index.with_step(record, parts)
+            step = index.steps[-1]
+            files = {part_file(step.number, part): data for part, data in parts.items()}
+            self.commit(index.logged("add", [index.mention(step)]), files)
+        return self.steps[-1]
+
+    def record_evaluation(self, dice: dict[int, dict[str, float]], patients: int) -> None:
+        scored = {step.number for step in self.steps}
+        with self.writing():
+            erased = scored - {step.number for step in self.steps}  # by another process, while this one scored
+            rows = {number: row for number, row in dice.items() if all(number < gone for gone in erased)}
+            self.commit(self.index.with_scores(rows, patients))
+
+    def commit(self, index: Index, files: Mapping[str, bytes] | None = None) -> None:
+        """Make `index` the site's state, with the step files that are new in it. Call it while `writing`."""
+        try:
+            for name, data in (files or {}).items():
+                (self.path / STEPS).mkdir(exist_ok=True)
+                _write(self.path / name, data)
+            _write(self.path / INDEX, index.as_text().encode())
+        except OSError as error:
+            raise self._unwritable(error) from None
+        finally:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Take the state from the disk, and delete the files that it does not list."""
+        self.index = read_index(self.path)
+        for name in leftovers(self.path, self.index):
+            (self.path / name).unlink()
+
+    def _unwritable(self, error: OSError) -> SiteError:
+        return SiteError(f"{self.path}: cannot be written ({error.strerror}). Check its permissions and free space.")
+
+
+def _write(file: Path, data: bytes) -> None:
+    with atomic_path(file) as draft:
+        draft.write_bytes(data)
