@@ -1,5 +1,6 @@
 """Commands for keys, bundles, erasure and the audit."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -91,7 +92,8 @@ def remove(
     with opened.store.writing():  # so that what is erased is what the question named
         later = ", ".join(map(str, steps_to_remove(opened.store, step)[1:]))
         also = f", and the steps that were trained on from it ({later})" if later else ""
-        confirm(f"Erase step {step}{also} for good?", yes=yes)
+        if later or sys.stdin.isatty():  # a script that names one step needs no consent for that step
+            confirm(f"Erase step {step}{also} for good?", yes=yes)
         removal = opened.remove(step, cascade=True)
     if as_json:
         return print_json(removal)
@@ -173,5 +175,10 @@ def _print_verdict(report: "Audit", output: Path | None) -> None:
         say(f"{mark:8}{check.claim}", style=style)
         for problem in check.problems:
             say(f"{'':10}{problem}")
-    say(f"\nThe {report.subject} {'passed' if report.passed else 'FAILED'} the audit.", style="bold")
-    say(report.notice + (f"\nWrote {output}." if output else ""))
+    say(
+        f"\nThe {report.subject} {'passed the audit: no pixels stored' if report.passed else 'FAILED the audit'}.",
+        style="bold",
+    )
+    say(report.notice)
+    if output:
+        say(f"Wrote {output}.")

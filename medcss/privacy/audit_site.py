@@ -1,6 +1,7 @@
 """The audit of a site's folder."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from medcss.privacy.bundle import MAX_BUNDLE_BYTES
 from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
 from medcss.privacy.index import CONFIG, INDEX, LOCK, POLICY, STEPS, Index, inspect_index, leftovers, part_file
 from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
+from medcss.privacy.keys import PREFIX
 from medcss.privacy.policy import Policy
 from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, image_format
 from medcss.records import MAX_TOML_BYTES
@@ -22,9 +24,13 @@ MEANINGS = {
     POLICY: "Privacy policy",
     LOCK: "Empty lock file",
 }
+HARMLESS = re.compile(rf'^weights = "[^"]*"|\bvalue = "\d+"|{PREFIX}[a-z2-7]+', re.MULTILINE)
+"""The encoder's path, a structure's numeric code and public keys, which can resemble identifiers by chance."""
 
 
 class SiteAuditor:
+    """Collects faults while it lists the files."""
+
     def __init__(self, site: Path) -> None:
         self.site = site
         self.faults: list[Fault] = []
@@ -34,9 +40,7 @@ class SiteAuditor:
         self.leftovers = set() if self.skipped else set(leftovers(site, self.index))
 
     def run(self) -> Audit:
-        files = tuple(
-            self._list(path) for path in _entries(self.site) if path != self.site / STEPS or path.is_symlink()
-        )
+        files = tuple(map(self._list, _entries(self.site)))
         missing = {*self.parts, CONFIG, POLICY} - {file.path for file in files}
         self.faults += [("hashes", f"{name}: missing") for name in sorted(missing)]
         self.faults += _ledger_faults(self.index)
@@ -106,9 +110,12 @@ class SiteAuditor:
         return FileFinding(name, meaning, size, digest, patients, tensors)
 
     def _report_unknown(self, name: str) -> None:
-        unfinished = "left by an unfinished command. The next add, import, export or remove deletes it"
-        self.faults.append(("files", f"{name}: {unfinished if name in self.leftovers else 'unknown file'}"))
-        self._screen(f"the name of {name}", name)
+        if name in self.leftovers:
+            remedy = "The next add, import, export or remove deletes it"
+            self.faults.append(("files", f"{name}: left by an unfinished command. {remedy}"))
+        else:
+            self.faults.append(("files", f"{name}: unknown file"))
+            self._screen(f"the name of {name}", name)
 
     def _screen(self, where: str, text: str, *, allowed: str | None = None) -> None:
         kinds = (kind for kind in identifiers_in(text) if kind != allowed)
@@ -117,7 +124,7 @@ class SiteAuditor:
     def _text(self, name: str) -> str:
         file = self.site / name
         readable = file.is_file() and file.stat().st_size <= MAX_TOML_BYTES  # otherwise reading the settings fails
-        return file.read_text(encoding="utf-8", errors="replace") if readable else ""
+        return HARMLESS.sub("", file.read_text(encoding="utf-8", errors="replace")) if readable else ""
 
     def _check_names(self) -> None:
         scored = [name for row in self.index.evaluation.dice.values() for name in row] if self.index.evaluation else []
@@ -125,8 +132,7 @@ class SiteAuditor:
         self._screen(f"{INDEX}, among the structures' names", "\n".join([*self.index.names, *recorded, *scored]))
 
     def _check_config(self) -> None:
-        lines = self._text(CONFIG).splitlines()
-        self._screen(CONFIG, "\n".join(line for line in lines if not line.startswith("weights = ")))  # a local path
+        self._screen(CONFIG, self._text(CONFIG))
         try:
             load_config(None, self.site / CONFIG)
         except ConfigError as error:
@@ -143,13 +149,15 @@ class SiteAuditor:
         return policy
 
 
-def _entries(folder: Path) -> Iterator[Path]:
-    """Everything below `folder`, without following links."""
-    pending = sorted(folder.iterdir(), reverse=True)
+def _entries(site: Path) -> Iterator[Path]:
+    """Everything in the site but the folder of steps itself, without following links."""
+    pending = sorted(site.iterdir(), reverse=True)
     while pending:
-        yield (path := pending.pop())
-        if path.is_dir() and not path.is_symlink():
+        path = pending.pop()
+        if is_folder := path.is_dir() and not path.is_symlink():
             pending += sorted(path.iterdir(), reverse=True)
+        if not (is_folder and path == site / STEPS):
+            yield path
 
 
 def _ledger_faults(index: Index) -> Iterator[Fault]:

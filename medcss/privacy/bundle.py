@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from medcss.errors import BundleError
 from medcss.memory.statistics import Statistics
 from medcss.privacy.index import Part
@@ -14,8 +12,7 @@ from medcss.privacy.keys import KEY_BYTES, Identity, encrypt, is_signed_by, raw_
 from medcss.privacy.manifest import MAX_STEPS, ExactStep, Manifest, NoisyStep
 from medcss.privacy.noise import Budget
 from medcss.privacy.schema import StepRecord
-from medcss.privacy.tensors import decode_statistics, sha256
-from medcss.records import explain
+from medcss.privacy.tensors import decode_statistics, reason, sha256
 
 MAGIC = b"MEDCSS"
 FORMAT = 1
@@ -125,8 +122,7 @@ def unpack(envelope: Envelope, identity: Identity | None) -> tuple[Parcel, ...]:
     try:
         return tuple(_parcels(envelope, _plaintext(envelope, identity)))
     except ValueError as error:
-        reason = explain(error) if isinstance(error, ValidationError) else error
-        raise BundleError(f"{envelope.file}: signed, but malformed ({reason}). {ASK_AGAIN}") from None
+        raise BundleError(f"{envelope.file}: signed, but malformed ({reason(error)}). {ASK_AGAIN}") from None
 
 
 def _plaintext(envelope: Envelope, identity: Identity | None) -> bytes:

@@ -24,7 +24,7 @@ CHECKS = {
 }
 
 NOTICE = (
-    "medcss stores no pixels, but its statistics and trained weights are derived from patients: treat them as "
+    "Statistics and trained weights are derived from patients: treat them as "
     "personal data. medcss is not a certified medical device."
 )
 

@@ -104,7 +104,12 @@ class Index(Record):
         return self.model_copy(update={"ledger": extended(self.ledger, action, steps, transfer)})
 
     def as_text(self) -> str:
-        return _sealed(self.model_dump(mode="json"))
+        """Raises ValueError rather than give a text that could not be read back."""
+        content = self.model_dump(mode="json")
+        self.model_validate(content)
+        if len(text := _sealed(content)) > MAX_INDEX_BYTES:
+            raise ValueError(f"{INDEX} would be larger than 64 MiB")
+        return text
 
 
 def leftovers(site: Path, index: Index) -> list[str]:

@@ -10,7 +10,7 @@ from medcss.privacy.findings import Fault, TensorFinding
 from medcss.privacy.index import Part
 from medcss.privacy.schema import StepRecord
 from medcss.privacy.screening import identifiers_in, looks_like_image
-from medcss.privacy.tensors import Names, decode_statistics, decode_tensors, sha256
+from medcss.privacy.tensors import Names, decode_statistics, decode_tensors, reason, sha256
 
 MAX_KERNEL_SIDE = 16
 WEIGHT_NAME = re.compile(r"(encoder|decoder|heads)\.[\w.]{1,200}")
@@ -43,7 +43,7 @@ def take_inventory(
             meanings = _statistic_meanings(Names.model_validate_json(metadata["names"]), sources, part == "noisy")
         faults += _malformations(where, data, known=set(tensors) <= set(meanings))
     faults += [("tensors", f"{where}: unknown tensor '{name}'") for name in sorted(set(tensors) - set(meanings))]
-    return tuple(_finding(name, tensors[name], meanings.get(name, UNKNOWN)) for name in sorted(tensors)), faults
+    return tuple(_finding(name, array, meanings.get(name, UNKNOWN)) for name, array in tensors.items()), faults
 
 
 def _finding(name: str, array: np.ndarray, meaning: Meaning) -> TensorFinding:
@@ -66,7 +66,7 @@ def _malformations(where: str, data: bytes, *, known: bool) -> Iterator[Fault]:
         decode_statistics(data)
     except ValueError as error:
         if known:  # otherwise the unknown tensors are named one by one
-            yield "tensors", f"{where}: {error}"
+            yield "tensors", f"{where}: {reason(error)}"
 
 
 def _statistic_meanings(names: Names, sources: Sequence[StepRecord], noisy: bool) -> dict[str, Meaning]:

@@ -40,7 +40,7 @@ def add_noise(prototypes: Mapping[str, Prototype], epsilon: float) -> dict[str, 
     """
     mechanism = _gaussian(noise_scale(epsilon, len(prototypes)))
     noisy = {}
-    for name, prototype in prototypes.items():
+    for name, prototype in sorted(prototypes.items()):  # their order may come from the data
         weights = field_weights(prototype.width)
         noisy[name] = _plausible(np.array(mechanism((prototype.sums * weights).tolist())) / weights)
     return noisy

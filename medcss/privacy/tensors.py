@@ -3,16 +3,18 @@
 import hashlib
 import json
 import math
+import textwrap
 from collections.abc import Mapping
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from pydantic import ValidationError
 
 from medcss.memory.moments import Moments
 from medcss.memory.prototype import SCALARS, Prototype
 from medcss.memory.statistics import Statistics
-from medcss.records import Record
+from medcss.records import Record, explain
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_PROTOTYPE_WIDTH = 1 << 14
@@ -29,6 +31,11 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def reason(error: ValueError) -> str:
+    """Why something could not be decoded, in one short line."""
+    return textwrap.shorten(explain(error) if isinstance(error, ValidationError) else str(error), 400)
+
+
 def encode_tensors(tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> bytes:
     # safetensors copies raw memory, which would scramble a transposed or channels-last array.
     return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
@@ -43,7 +50,8 @@ def decode_tensors(data: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         tensors = safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError) as error:  # KeyError: a type that NumPy lacks
         raise ValueError(f"not a readable safetensors file ({error})") from None
-    return tensors, json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
+    metadata = json.loads(data[8 : 8 + header_bytes]).get("__metadata__") or {}
+    return {name: tensors[name] for name in sorted(tensors)}, metadata  # safetensors' order varies from run to run
 
 
 def encode_statistics(statistics: Statistics) -> bytes:

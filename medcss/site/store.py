@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,7 +21,6 @@ from medcss.privacy.index import (
     INDEX,
     LOCK,
     POLICY,
-    STEPS,
     Evaluation,
     Index,
     Part,
@@ -32,7 +31,7 @@ from medcss.privacy.index import (
 )
 from medcss.privacy.policy import TEMPLATE, Policy
 from medcss.privacy.schema import StepRecord
-from medcss.privacy.tensors import decode_statistics, decode_tensors, encode_statistics, encode_tensors, sha256
+from medcss.privacy.tensors import decode_statistics, decode_tensors, encode_statistics, encode_tensors, reason, sha256
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,10 @@ class Step:
         return decode_tensors(self.read("weights"))[0] if self.has_weights else {}
 
     def is_whole(self, part: Part) -> bool:
-        file = self.site / part_file(self.number, part)
-        return file.is_file() and sha256(file.read_bytes()) == self.stored.hashes[part]
+        try:
+            return bool(self.read(part))
+        except SiteError:
+            return False
 
     def read(self, part: Part) -> bytes:
         file = self.site / part_file(self.number, part)
@@ -93,9 +94,13 @@ class Store:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise SiteError(f"{path}: exists and is not an empty folder. Name a new or empty one.")
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(path / CONFIG, tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)).encode())
-        _write(path / POLICY, TEMPLATE.read_bytes())
-        _write(path / INDEX, Index().as_text().encode())
+        settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+        files = {CONFIG: settings.encode(), POLICY: TEMPLATE.read_bytes(), INDEX: Index().as_text().encode()}
+        with ExitStack() as undo:  # half a site would be in the way of a second try
+            for name, data in files.items():
+                undo.callback((path / name).unlink, missing_ok=True)
+                _write(path / name, data)
+            undo.pop_all()
         return cls(path)
 
     @classmethod
@@ -163,10 +168,13 @@ class Store:
     def commit(self, index: Index, files: Mapping[str, bytes] | None = None) -> None:
         """Make `index` the site's state, with the step files that are new in it. Call it while `writing`."""
         try:
+            text = index.as_text()
+        except ValueError as error:
+            raise SiteError(f"{self.path}: left as it was, since it cannot hold this ({reason(error)}).") from None
+        try:
             for name, data in (files or {}).items():
-                (self.path / STEPS).mkdir(exist_ok=True)
                 _write(self.path / name, data)
-            _write(self.path / INDEX, index.as_text().encode())
+            _write(self.path / INDEX, text.encode())
         except OSError as error:
             raise self._unwritable(error) from None
         finally:
