@@ -54,7 +54,8 @@ def _finding(name: str, array: np.ndarray, meaning: Meaning) -> TensorFinding:
 
 def _screen(where: str, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> Iterator[Fault]:
     for name, array in tensors.items():
-        if name != "encoder.pos_embed" and looks_like_image(array):  # a transformer's positions are smooth by design
+        positions = name.startswith("encoder.") and name.endswith(".pos_embed")  # smooth by design
+        if not positions and looks_like_image(array):
             yield "images", f"{where}: tensor '{name}' is as smooth as an image"
     # With their dots, nested layer numbers would pass for a UID.
     for kind in identifiers_in(" ".join([*(name.replace(".", "_") for name in tensors), *metadata.values()])):
