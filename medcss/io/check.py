@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from medcss.errors import DataError
 from medcss.io.dataset import Case, Dataset, read_dataset
@@ -28,8 +29,19 @@ class CaseFacts:
 
 
 @dataclass(frozen=True)
+class StructureFacts:
+    name: str
+    annotated: int
+    empty: int
+    """Cases in which it is annotated as absent. The volumes are of the others."""
+    smallest_ml: float
+    median_ml: float
+    largest_ml: float
+
+
+@dataclass(frozen=True)
 class CheckReport:
-    structures: tuple[str, ...]
+    structures: tuple[StructureFacts, ...]
     patients: int
     cases: tuple[CaseFacts, ...]
     """Those that could be read."""
@@ -80,19 +92,26 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
         facts.append(_facts(case, patients[case.patient], image, labels))
         if visit:
             visit(case, image, labels)
+    structures = tuple(_summarise(name, facts) for name in dataset.structures)
     problems += _mixtures(facts)
     problems += [
-        f"'{name}' has no labelled voxel in any case. Check its label value, or leave it out of --structures."
-        for name in dataset.structures
-        if name not in unread and not any(case.volumes_ml.get(name) for case in facts)
+        f"'{structure.name}' has no labelled voxel in any case. Check its value, or leave it out of --structures."
+        for structure in structures
+        if structure.name not in unread and structure.empty == structure.annotated
     ]
-    return CheckReport(dataset.structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)))
+    return CheckReport(structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)))
 
 
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:
     volumes = {name: mask.voxels * image.voxel_ml for name, mask in labels.masks.items()}
     spacing = tuple(image.spacing.round(4).tolist())
     return CaseFacts(case.name, patient, image.modality, len(image.array), image.shape, spacing, volumes)
+
+
+def _summarise(name: str, facts: Sequence[CaseFacts]) -> StructureFacts:
+    volumes = [case.volumes_ml[name] for case in facts if name in case.volumes_ml]
+    present = [ml for ml in volumes if ml] or [0.0]
+    return StructureFacts(name, len(volumes), volumes.count(0), min(present), median(present), max(present))
 
 
 def _mixtures(facts: Sequence[CaseFacts]) -> Iterator[str]:

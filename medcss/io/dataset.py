@@ -35,13 +35,13 @@ def read_dataset(
     A name that matches one in `known` or in `styles`, after folding or through an alias, takes that spelling.
     """
     selection = Selection.parse(structures)
-    cases = _discover(Path(path), selection.values, with_test=False)
+    cases = _discover(Path(path), selection.values, all_scans=False)
     return select(Path(path), cases, selection, Spellings(styles, known))
 
 
 def find_scans(path: str | Path) -> tuple[Case, ...]:
     """Every scan at `path`: a file, a folder of files, a DICOM export, a data set or a datalist."""
-    return _discover(Path(path), {}, with_test=True)
+    return _discover(Path(path), {}, all_scans=True)
 
 
 def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spellings) -> Dataset:
@@ -74,17 +74,21 @@ def _why_no_structures(where: Path, cases: Sequence[Case]) -> str:
     )
 
 
-def _discover(path: Path, given: ValueTable, *, with_test: bool) -> tuple[Case, ...]:
+def _discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, ...]:
     if not path.exists():
         raise DataError(f"{path}: no such file or folder. Check the path.")
     if (path / "dataset.json").is_file():
         path = path / "dataset.json"
     if path.is_dir():
-        cases = paired_cases(path, given) or totalsegmentator_cases(path) or _unsorted_cases(path)
+        cases = (
+            paired_cases(path, given)
+            or totalsegmentator_cases(path)
+            or _unsorted_cases(path, with_labels=not all_scans)
+        )
     elif path.suffix.lower() == ".json":
-        cases = datalist_cases(path, given, with_test=with_test)
+        cases = datalist_cases(path, given, with_test=all_scans)
     else:
-        cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path)
+        cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path, with_labels=not all_scans)
     if not cases:
         datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
         remedy = f"Name one of its datalists: {listed(datalists)}." if datalists else "Check the path."
@@ -93,7 +97,7 @@ def _discover(path: Path, given: ValueTable, *, with_test: bool) -> tuple[Case, 
     return tuple(replace(case, name=name) for case, name in zip(cases, names, strict=True))
 
 
-def _unsorted_cases(path: Path) -> list[Case]:
+def _unsorted_cases(path: Path, *, with_labels: bool) -> list[Case]:
     from medcss.io.dicom.export import export_cases  # pydicom takes a while to import
 
-    return loose_cases(path) + export_cases(path)
+    return loose_cases(path) + export_cases(path, with_labels=with_labels)

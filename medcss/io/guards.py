@@ -21,7 +21,8 @@ MIN_SQUARENESS = 0.1
 log = logging.getLogger("medcss.io")
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
-# pydicom warns of every harmless departure from the standard, and quotes the value, which may be a patient's name.
+# These libraries warn of every harmless departure from the standard, and quote the value: a patient's name, say.
+logging.getLogger("highdicom").addHandler(logging.NullHandler())
 warnings.filterwarnings("ignore", module=r"pydicom\.|highdicom\.")
 
 

@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from medcss.io import nifti, nrrd
 from medcss.io.atomic import atomic_path
 from medcss.io.case import Case
 from medcss.io.files import FileScan, is_nifti
+from medcss.io.guards import reading
 from medcss.io.names import file_names
+from medcss.io.overlap import label_map
 from medcss.io.style import Style
 from medcss.io.volume import Segmentation
 
@@ -59,16 +61,35 @@ def write_segmentation(
     """Write `folder/<case>.<suffix>` or, with `separate`, `folder/<case>/<structure>.nii.gz`."""
     paths = output_paths(case, segmentation.masks, folder, format=format, separate=separate)
     if format == "nifti":
-        masks = (mask.full().view(np.uint8) for mask in segmentation.masks.values())
+        masks = (label_map({name: mask}, {name: 1}, mask.shape) for name, mask in segmentation.masks.items())
         for path, array in zip(paths, masks if separate else [segmentation.label_map], strict=True):
             write_nifti(path, array, segmentation.image.affine, case)
     elif format == "nrrd":
         nrrd.write(paths[0], segmentation, styles)
     else:
-        from medcss.io.dicom.results import write_result
-
-        write_result(paths[0], segmentation, case.scan, format, styles)
+        _write_dicom(paths[0], segmentation, case, format, styles)
     return paths
+
+
+def _write_dicom(
+    path: Path, segmentation: Segmentation, case: Case, format: Format, styles: Mapping[str, Style]
+) -> None:
+    from medcss.io.dicom import results, series, write_rtstruct, write_seg  # highdicom is slow to import
+
+    stack = cast(series.DicomScan, case.scan).stack
+    build = write_seg.build if format == "seg" else write_rtstruct.build
+    with reading(stack.frames[0].path, f"a source that a {format.upper()} can refer to"):
+        dataset = build(results.structures_of(segmentation, stack, styles), stack)
+    with atomic_path(path) as draft:
+        dataset.save_as(draft, enforce_file_format=True)
+
+
+def discard_segmentation(
+    case: Case, structures: Iterable[str], folder: Path, *, format: Format = "nifti", separate: bool = False
+) -> None:
+    """Remove an earlier run's result for a case, so that it cannot pass for this run's if the case now fails."""
+    for path in output_paths(case, structures, folder, format=format, separate=separate):
+        path.unlink(missing_ok=True)
 
 
 def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case) -> None:

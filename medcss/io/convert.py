@@ -1,0 +1,106 @@
+"""Writing a scan, or its labels, exactly as medcss reads them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from medcss.errors import DataError
+from medcss.io.case import Annotation, Case
+from medcss.io.dataset import find_scans, select
+from medcss.io.files import is_nifti, stem_of, suffix_of
+from medcss.io.folders import legend_beside
+from medcss.io.guards import notice, reading
+from medcss.io.label_files import LabelMap, read_layers
+from medcss.io.names import Selection, Spellings, listed
+from medcss.io.overlap import label_map
+from medcss.io.style import Style
+from medcss.io.volume import Volume
+from medcss.io.write import refuse_overwriting, write_labels_json, write_nifti
+
+
+@dataclass(frozen=True)
+class Conversion:
+    case: str
+    modality: str | None
+    shape: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    labels: Mapping[str, int]
+    files: tuple[Path, ...]
+
+
+def convert(
+    source: str | Path,
+    output: Path,
+    *,
+    labels: Path | None = None,
+    structures: str | Sequence[str] | None = None,
+    case: str | None = None,
+    styles: Mapping[str, Style] = {},
+) -> Conversion:
+    """Write the scan at `source` as NIfTI or, given `labels`, those on its grid with `labels.json` beside them.
+
+    `case` chooses among several scans at `source`.
+    """
+    if not is_nifti(output):
+        raise DataError(f"{output}: convert writes NIfTI. End the name with .nii.gz or .nii.")
+    if structures is not None and labels is None:
+        raise DataError("--structures chooses from a file of labels. Name that file with --labels.")
+    chosen = _choose(Path(source), find_scans(source), case, labels)
+    refuse_overwriting([output], [*chosen.files, *([labels] if labels else [])])
+    image = chosen.load_image()
+    if labels is None:
+        array, values = image.array[0] if len(image.array) == 1 else np.moveaxis(image.array, 0, -1), {}
+    else:
+        array, values = _label_map(chosen, image, labels, Selection.parse(structures), Spellings(styles))
+    write_nifti(output, array, image.affine, chosen)
+    files = (output, write_labels_json(values, output.parent)) if labels else (output,)
+    return Conversion(chosen.name, image.modality, image.shape, tuple(image.spacing.round(4).tolist()), values, files)
+
+
+def _choose(source: Path, cases: Sequence[Case], name: str | None, labels: Path | None) -> Case:
+    fitting = [case for case in cases if name in (None, case.name)]
+    if len(fitting) > 1 and labels and not suffix_of(labels):
+        fitting = [case for case, _ in _drawn_on(fitting, labels)]
+    if len(fitting) != 1:
+        problem = f"has no case '{name}'" if name else f"holds {len(cases)} scans"
+        raise DataError(f"{source}: {problem}. Choose one with --case: {listed(case.name for case in cases)}.")
+    return fitting[0]
+
+
+def _label_map(
+    case: Case, image: Volume, path: Path, selection: Selection, spell: Spellings
+) -> tuple[np.ndarray, dict[str, int]]:
+    annotation = _file_annotation(path, image, selection) if suffix_of(path) else _drawn_on([case], path)[0][1]
+    dataset = select(path, [replace(case, annotations=(annotation,))], selection, spell)
+    masks = dataset.cases[0].load_labels(image, dataset.structures).masks
+    values = {name: value for value, name in enumerate(masks, start=1)}
+    array = label_map(masks, values, image.shape)
+    if np.count_nonzero(array) < sum(mask.voxels for mask in masks.values()):
+        notice(f"{path}: structures overlap, and in the label map the smaller one wins; choose one to see it whole")
+    return array, values
+
+
+def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotation:
+    annotation = legend_beside(path.parent, selection.values).annotation(path)
+    if annotation.names or not isinstance(annotation, LabelMap):
+        return annotation
+    found = read_layers(path, image)[0].boxes
+    return LabelMap(path, {f"label_{v}" if len(found) > 1 else stem_of(path): (v,) for v in found or [1]})
+
+
+def _drawn_on(cases: Sequence[Case], path: Path) -> list[tuple[Case, Annotation]]:
+    """The cases that an RTSTRUCT or SEG fits, each with its labels."""
+    from medcss.io.dicom.drawings import LABEL_CLASSES, read_drawing
+    from medcss.io.dicom.frames import open_dataset, raw
+    from medcss.io.dicom.series import DicomScan
+
+    with reading(path, "RTSTRUCT or SEG"):
+        if raw(dataset := open_dataset(path), "SOPClassUID") not in LABEL_CLASSES:
+            raise DataError(f"{path}: holds no labels. Give an RTSTRUCT, a SEG, or a NIfTI, NRRD or MetaImage file.")
+        drawing = read_drawing(path, dataset)
+    scans = {case.scan: case for case in cases if isinstance(case.scan, DicomScan)}
+    if not (candidates := drawing.candidates(list(scans))):
+        raise DataError(f"{path}: was not drawn on this scan. Give the DICOM series that it refers to.")
+    return [(scans[scan], drawing.on(scan)) for scan in candidates]

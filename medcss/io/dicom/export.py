@@ -1,0 +1,166 @@
+"""A folder as a PACS or a planning system exports it: files at any depth, told by their content."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydicom import Dataset
+from pydicom.filereader import read_file_meta_info
+from pydicom.uid import UID
+
+from medcss.errors import DataError
+from medcss.io.case import Annotation, Case, Unreadable
+from medcss.io.dicom.drawings import LABEL_CLASSES, Drawing, read_drawing
+from medcss.io.dicom.frames import Frame, open_dataset, patient_of, raw, read_frames
+from medcss.io.dicom.series import DicomScan, Series, volumes_of
+from medcss.io.guards import notice, reading
+from medcss.io.volume import Volume
+
+SCAN_CLASSES = ("CT Image Storage", "MR Image Storage", "PET Image Storage", "Emission Tomography Image Storage")
+HEADLESS_STARTS = (b"\2\0\0\0", *(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x12, 0x16)))
+"""The first tag of a file without the preamble, as older planning systems write it."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A scan of which no file can be read."""
+
+    files: tuple[Path, ...]
+    problem: str
+
+    def load(self) -> Volume:
+        raise DataError(self.problem)
+
+
+@dataclass
+class Export:
+    with_labels: bool
+    series: dict[tuple[str, str], Series] = field(default_factory=dict)
+    drawings: list[Drawing] = field(default_factory=list)
+    bad_slices: list[Unreadable] = field(default_factory=list)
+    bad_labels: list[Unreadable] = field(default_factory=list)
+    pictures: list[Path] = field(default_factory=list)
+
+    def add(self, path: Path) -> None:
+        try:
+            with reading(path, "DICOM"):
+                if is_dicom(path):
+                    self._sort(path, open_dataset(path))
+        except DataError as error:
+            kind = _stated_class(path)
+            if kind in LABEL_CLASSES:
+                self.bad_labels.append(Unreadable(path, str(error)))
+            elif not kind or kind.name.endswith(SCAN_CLASSES):
+                self.bad_slices.append(Unreadable(path, str(error)))
+
+    def _sort(self, path: Path, dataset: Dataset) -> None:
+        kind = UID(raw(dataset, "SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID)
+        if kind in LABEL_CLASSES:
+            self.drawings += [read_drawing(path, dataset)] if self.with_labels else []
+        elif not kind.name.endswith(SCAN_CLASSES):
+            self.pictures += [path] if kind.name.endswith("Image Storage") else []
+        elif "LOCALIZER" in (image_type := raw(dataset, "ImageType")) or dataset.SamplesPerPixel != 1:
+            self.pictures.append(path)
+        elif "MOSAIC" in image_type:
+            raise DataError(f"{path}: a mosaic of slices in one picture. Export it as single slices, or as NIfTI.")
+        else:
+            frames = read_frames(path, dataset)
+            self._series_of(path, dataset).frames += frames
+
+    def _series_of(self, path: Path, dataset: Dataset) -> Series:
+        uid = raw(dataset, "SeriesInstanceUID")
+        key = (uid or str(path.parent), raw(dataset, "PatientID"))
+        if key not in self.series:
+            tags = (raw(dataset, keyword) for keyword in ("Modality", "SeriesNumber", "FrameOfReferenceUID"))
+            self.series[key] = Series(uid, patient_of(dataset), *tags)
+        return self.series[key]
+
+
+def export_cases(root: Path, *, with_labels: bool) -> list[Case]:
+    """One case for each volume under `root`, named by patient ID, modality and series number."""
+    export = Export(with_labels)
+    for path in _walk(root):
+        export.add(path)
+    if export.pictures:
+        count, example = len(export.pictures), export.pictures[0].name
+        notice(f"{root}: left out {count} localisers or pictures that are no CT, MR or PET slice, such as {example}")
+    names = {
+        DicomScan(series, frames, _problems_beside(frames, export.bad_slices)): suffix
+        for series in export.series.values()
+        for suffix, frames in volumes_of(series)
+    }
+    annotations = _match(export, list(names)) if with_labels and names else {}
+    cases = [
+        Case(_name(scan.series) + suffix, scan.series.patient, scan, tuple(annotations.get(scan, ())))
+        for scan, suffix in names.items()
+    ]
+    return cases + _lost_cases(export.bad_slices, list(names))
+
+
+def is_dicom(path: Path) -> bool:
+    """By content. A file that calls itself DICOM and is not may be a slice cut short, so it is an error."""
+    with path.open("rb") as file:
+        start = file.read(132)
+    found = start[128:] == b"DICM" or start.startswith(HEADLESS_STARTS)
+    if not found and path.suffix.lower() in (".dcm", ".ima"):
+        raise ValueError("no DICOM header")
+    return found
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    def complain(error: OSError) -> None:
+        notice(f"{error.filename}: left out, as it cannot be opened ({error.strerror})")
+
+    if root.is_file():
+        yield root
+        return
+    seen = set()
+    for folder, folders, files in os.walk(root, onerror=complain, followlinks=True):
+        real = os.path.realpath(folder)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
+        paths = [] if real in seen else [Path(folder, name) for name in sorted(files) if not name.startswith(".")]
+        yield from filter(Path.is_file, paths)
+        seen.add(real)
+
+
+def _stated_class(path: Path) -> UID | None:
+    try:
+        with reading(path, "DICOM"):
+            kind = read_file_meta_info(path).MediaStorageSOPClassUID
+            return kind if kind.keyword else None
+    except DataError:
+        return None
+
+
+def _name(series: Series) -> str:
+    return f"{series.patient}_{series.modality}{series.number}"
+
+
+def _problems_beside(frames: Sequence[Frame], bad: Sequence[Unreadable]) -> list[str]:
+    folders = {frame.path.parent for frame in frames} if bad else set()
+    return [file.problem for file in bad if file.path.parent in folders]
+
+
+def _lost_cases(bad: Sequence[Unreadable], scans: Sequence[DicomScan]) -> list[Case]:
+    """One failing case for each folder whose unreadable files belong to no other."""
+    claimed = {problem for scan in scans for problem in scan.problems}
+    lost = {file.path.parent: file for file in reversed(bad) if file.problem not in claimed}
+    return [Case(folder.name, str(folder), Lost((f.path,), f.problem), (f,)) for folder, f in lost.items()]
+
+
+def _match(export: Export, scans: Sequence[DicomScan]) -> dict[DicomScan, list[Annotation]]:
+    matched: dict[DicomScan, list[Annotation]] = {scan: [] for scan in scans}
+    for drawing in export.drawings:
+        candidates = drawing.candidates(scans)
+        if not candidates:
+            notice(f"{drawing.path}: left out, as no series here has its series UID or frame of reference")
+        elif len(candidates) == 1:
+            matched[candidates[0]].append(drawing.on(candidates[0]))
+        else:
+            problem = f"{drawing.path}: fits {len(candidates)} volumes. Export it with only the one it was drawn on."
+            matched[candidates[0]].append(Unreadable(drawing.path, problem))
+    for file in export.bad_labels:
+        closest = max(scans, key=lambda scan: len(os.path.commonpath([file.path, scan.frames[0].path])))
+        matched[closest].append(file)
+    return matched

@@ -1,0 +1,195 @@
+"""Single planes of DICOM files: where each lies, and its pixels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pydicom
+from pydicom import Dataset
+from pydicom.datadict import tag_for_keyword
+from pydicom.dataelem import RawDataElement
+from pydicom.multival import MultiValue
+from pydicom.pixels import iter_pixels
+from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
+
+from medcss.errors import DataError
+from medcss.io.guards import check_size, reading
+
+DEFER_BYTES = 1024
+UNDEFINED_LENGTH = 0xFFFFFFFF
+COSINE_TOLERANCE = 0.01
+VARIANTS = {
+    # What tells apart two frames at one position: (the classic tag), (the enhanced macro and its tag).
+    "echo": (("EchoTime", "EchoNumbers"), ("MREchoSequence", "EffectiveEchoTime")),
+    "time": (("TemporalPositionIdentifier",), ("FrameContentSequence", "TemporalPositionIndex")),
+    "b": (("DiffusionBValue",), ("MRDiffusionSequence", "DiffusionBValue")),
+    "type": (("ImageType",), ("MRImageFrameTypeSequence", "FrameType")),
+    "acquisition": (("AcquisitionNumber",), ("FrameContentSequence", "FrameAcquisitionNumber")),
+    "phase": (("TriggerTime",), ("CardiacSynchronizationSequence", "NominalCardiacTriggerDelayTime")),
+}
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Plain little-endian pixels, which can be read without parsing the file again."""
+
+    offset: int
+    dtype: np.dtype
+    bits_allocated: int
+    bits_stored: int
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    path: Path
+    index: int
+    """Among the frames of its file."""
+    uid: str
+    number: int | None
+    shape: tuple[int, int]
+    """Columns and rows."""
+    position: np.ndarray
+    """Of the first pixel's centre, in LPS+ millimetres."""
+    axes: np.ndarray
+    """2 x 3: the step to the next column and to the next row."""
+    slope: float
+    intercept: float
+    storage: Storage | None
+
+
+def open_dataset(path: Path) -> Dataset:
+    """Parse a file. Long values stay on disk until they are asked for."""
+    dataset = pydicom.dcmread(path, defer_size=DEFER_BYTES, force=True)
+    last = dataset.get_item(max(dataset.keys()), keep_deferred=True)
+    deflated = dataset.file_meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian
+    if isinstance(last, RawDataElement) and last.length != UNDEFINED_LENGTH and not deflated:
+        missing = last.value_tell + last.length - path.stat().st_size
+        if missing > 0:
+            raise EOFError(f"{missing:,} bytes are missing")
+    return dataset
+
+
+def raw(dataset: Dataset, keyword: str) -> str:
+    """An ASCII value as it is written. This is many times faster than pydicom's conversion, which counts here."""
+    element = dataset.get_item(tag_for_keyword(keyword))  # type: ignore[arg-type]
+    value = None if element is None else element.value
+    if isinstance(value, bytes):
+        return value.decode("latin-1").strip(" \0")
+    return "" if value is None else "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)
+
+
+def numbers(dataset: Dataset, keyword: str) -> np.ndarray:
+    """The values of a decimal or integer string."""
+    text = raw(dataset, keyword)
+    return np.array(text.split("\\") if text else [], float)
+
+
+def patient_of(dataset: Dataset) -> str:
+    """Where an anonymiser has blanked the ID, the study stands in, so that patients are not lumped together."""
+    return str(dataset.get("PatientID") or "").strip() or raw(dataset, "StudyInstanceUID")
+
+
+def macro(dataset: Dataset, index: int, name: str) -> Dataset:
+    """The item that holds a frame's attributes of one kind: its own, the shared one, or a classic file itself."""
+    for keyword, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
+        if tag_for_keyword(keyword) in dataset.keys() and dataset[keyword].value:  # noqa: SIM118 (much faster)
+            found = dataset[keyword][item].get(name)
+            if found:
+                return found[0]
+    return dataset
+
+
+def read_frames(path: Path, dataset: Dataset) -> list[Frame]:
+    shape, count = (dataset.Columns, dataset.Rows), int(raw(dataset, "NumberOfFrames") or 1)
+    check_size(path, (*shape, count))
+    if count > 1 and len(dataset.get("PerFrameFunctionalGroupsSequence", ())) != count:
+        raise DataError(f"{path}: does not say where each of its {count} frames lies. Export it as single slices.")
+    storage = _storage(dataset, shape[0] * shape[1] * count)
+    uid, number = raw(dataset, "SOPInstanceUID"), raw(dataset, "InstanceNumber")
+    return [
+        Frame(
+            path,
+            index,
+            uid,
+            index if count > 1 else int(number) if number.isdecimal() else None,
+            shape,
+            *_plane(path, dataset, index),
+            *_rescale(path, macro(dataset, index, "PixelValueTransformationSequence")),
+            storage,
+        )
+        for index in range(count)
+    ]
+
+
+def _plane(path: Path, dataset: Dataset, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def required(name: str, keyword: str, count: int) -> np.ndarray:
+        values = numbers(macro(dataset, index, name), keyword)
+        if len(values) != count or not np.isfinite(values).all():
+            raise DataError(f"{path}: has no usable {keyword}, so its place is unknown. Export the original images.")
+        return values
+
+    position = required("PlanePositionSequence", "ImagePositionPatient", 3)
+    cosines = required("PlaneOrientationSequence", "ImageOrientationPatient", 6).reshape(2, 3)
+    between_rows, between_columns = required("PixelMeasuresSequence", "PixelSpacing", 2)
+    if np.abs(cosines @ cosines.T - np.eye(2)).max() > COSINE_TOLERANCE or min(between_rows, between_columns) <= 0:
+        raise DataError(f"{path}: its ImageOrientationPatient or PixelSpacing is impossible. Export it again.")
+    return position, cosines * [[between_columns], [between_rows]]
+
+
+def _rescale(path: Path, item: Dataset) -> tuple[float, float]:
+    slope, intercept = float(raw(item, "RescaleSlope") or 1), float(raw(item, "RescaleIntercept") or 0)
+    if slope == 0 or not abs(slope) + abs(intercept) < 1e20 or "ModalityLUTSequence" in item:
+        raise DataError(f"{path}: has a modality LUT, or an unusable slope or intercept. Export the original images.")
+    return slope, intercept
+
+
+def _storage(dataset: Dataset, count: int) -> Storage | None:
+    pixels = dataset.get_item("PixelData", keep_deferred=True)
+    if pixels is None and "FloatPixelData" not in dataset:
+        raise EOFError("the pixels are missing")
+    syntax, bits = dataset.file_meta.get("TransferSyntaxUID", ImplicitVRLittleEndian), dataset.BitsAllocated
+    if not isinstance(pixels, RawDataElement) or syntax not in (ImplicitVRLittleEndian, ExplicitVRLittleEndian):
+        return None
+    expected = (count * bits + 7) // 8
+    if not expected <= pixels.length <= expected + 1 or not 0 < dataset.BitsStored <= bits:
+        raise ValueError(f"{pixels.length:,} bytes of pixels, where the header claims {expected:,}")
+    dtype = np.dtype(f"<{'i' if dataset.PixelRepresentation else 'u'}{max(bits // 8, 1)}")
+    return Storage(pixels.value_tell, dtype, bits, dataset.BitsStored)
+
+
+def variants(frames: Sequence[Frame]) -> Iterator[dict[str, Any]]:
+    """For each frame, its echo, time point and so on. Only needed where positions repeat, so the files are reread."""
+    for path, own in groupby(frames, key=lambda frame: frame.path):
+        with reading(path, "DICOM"):
+            dataset = open_dataset(path)
+            for frame in own:
+                yield {
+                    kind: str([*map(dataset.get, classic), macro(dataset, frame.index, name).get(keyword)])
+                    for kind, (classic, (name, keyword)) in VARIANTS.items()
+                }
+
+
+def read_pixels(frames: Sequence[Frame]) -> Iterator[np.ndarray]:
+    """The stored values of each frame as (row, column), one at a time."""
+    for path, own in groupby(frames, key=lambda frame: frame.path):
+        same_file = list(own)
+        with reading(path, "DICOM that can be decoded"), path.open("rb") as file:
+            if storage := same_file[0].storage:
+                yield from (_read_plain(file, frame, storage) for frame in same_file)
+            else:
+                yield from iter_pixels(pydicom.dcmread(file), indices=[frame.index for frame in same_file])
+
+
+def _read_plain(file: BinaryIO, frame: Frame, storage: Storage) -> np.ndarray:
+    columns, rows = frame.shape
+    start, skip = divmod(frame.index * rows * columns * storage.bits_allocated, 8)
+    file.seek(storage.offset + start)
+    pixels = np.frombuffer(file.read((skip + rows * columns * storage.bits_allocated + 7) // 8), storage.dtype)
+    if storage.bits_allocated == 1:  # frames of bits follow each other without padding
+        pixels = np.unpackbits(pixels, bitorder="little")[skip : skip + rows * columns]
+    elif unused := storage.bits_allocated - storage.bits_stored:
+        pixels = (pixels << unused) >> unused
+    return pixels.reshape(rows, columns)

@@ -1,0 +1,89 @@
+"""Segmentations as DICOM objects that refer to their source slices."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom import Dataset
+from pydicom.uid import generate_uid
+
+from medcss.errors import DataError
+from medcss.io.dicom.stack import Stack
+from medcss.io.guards import reading
+from medcss.io.style import Code, Style, colour_of
+from medcss.io.volume import Box, Segmentation
+
+SERIES_NUMBER = 9000
+BLANKABLE = {
+    # The standard lets these be empty. Anonymisers drop them, or fill them with what no reader accepts.
+    **dict.fromkeys(("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName"), r".*"),
+    **{"PatientSex": r"[MFO]", "PatientBirthDate": r"[12]\d{7}", "StudyDate": r"[12]\d{7}", "StudyTime": r"[\d.]+"},
+}
+
+
+@dataclass(frozen=True)
+class Structure:
+    """One structure of a result, on the original slices."""
+
+    label: str
+    value: int
+    colour: tuple[int, ...]
+    code: Code | None
+    box: Box
+    """Columns and rows."""
+    slices: Mapping[int, np.ndarray]
+    """By the frame's index in its stack, with the shape of `box`."""
+
+
+def structures_of(segmentation: Segmentation, stack: Stack, styles: Mapping[str, Style]) -> list[Structure]:
+    structures = []
+    for name, mask in segmentation.masks.items():
+        style, value = styles.get(name, Style()), segmentation.values[name]
+        colour = colour_of(style, value)
+        structures.append(Structure(long_string(name), value, colour, style.code, mask.box[:2], stack.to_frames(mask)))
+    return structures
+
+
+def long_string(text: str) -> str:
+    """What DICOM's LO can hold."""
+    return "".join(c if c.isprintable() and c != "\\" else "_" for c in text)[:64]
+
+
+def read_source(path: Path) -> Dataset:
+    """The header of a source slice, fit to copy the patient and the study from."""
+    with reading(path, "DICOM"):
+        source = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID"):
+            if not source.get(keyword):
+                raise DataError(f"{path}: has no {keyword} to refer to. Export it with its UIDs, or write NIfTI.")
+        for keyword, pattern in BLANKABLE.items():
+            text = str(source.get(keyword) or "")  # decoded here, from the source's character set
+            setattr(source, keyword, text if re.fullmatch(pattern, text) else "")
+    return source
+
+
+def identity() -> dict[str, Any]:
+    """What highdicom needs to know of a new object and its maker."""
+    return {
+        "series_instance_uid": generate_uid(prefix=None),
+        "sop_instance_uid": generate_uid(prefix=None),
+        "series_number": SERIES_NUMBER,
+        "instance_number": 1,
+        "series_description": "medcss, unreviewed",
+        "manufacturer": "medcss",
+        "manufacturer_model_name": "medcss",
+        "software_versions": version("medcss"),
+        "device_serial_number": "0",
+        "specific_character_set": "ISO_IR 192",
+    }
+
+
+def item(**attributes: object) -> Dataset:
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset

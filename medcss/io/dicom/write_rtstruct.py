@@ -1,0 +1,111 @@
+"""Building an RT Structure Set."""
+
+from collections.abc import Sequence
+
+import highdicom as hd
+import numpy as np
+from pydicom import Dataset
+from pydicom.dataelem import RawDataElement
+from pydicom.tag import Tag
+from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
+
+from medcss.io.dicom.frames import Frame
+from medcss.io.dicom.polygons import trace
+from medcss.io.dicom.results import Structure, identity, item, read_source
+from medcss.io.dicom.stack import Stack
+
+DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
+CONTOUR_DATA = Tag("ContourData")
+
+
+def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
+    source = read_source(stack.frames[0].path)
+    dataset = hd.SOPClass(
+        study_instance_uid=source.StudyInstanceUID,
+        sop_class_uid=RTStructureSetStorage,
+        modality="RTSTRUCT",
+        transfer_syntax_uid=ImplicitVRLittleEndian,  # an explicit one cuts a contour off at 64 KB
+        **identity(),
+    )
+    dataset.copy_patient_and_study_information(source)
+    dataset.update(
+        item(
+            OperatorsName="",
+            FrameOfReferenceUID=source.FrameOfReferenceUID,
+            PositionReferenceIndicator=source.get("PositionReferenceIndicator", ""),
+            StructureSetLabel="medcss",
+            StructureSetDate=dataset.InstanceCreationDate,
+            StructureSetTime=dataset.InstanceCreationTime,
+            ApprovalStatus="UNAPPROVED",
+            ReferencedFrameOfReferenceSequence=[_frame_of_reference(source, stack)],
+            StructureSetROISequence=[_roi(structure, source) for structure in structures],
+            ROIContourSequence=[_roi_contours(structure, source, stack) for structure in structures],
+            RTROIObservationsSequence=list(map(_observation, structures)),
+        )
+    )
+    return dataset
+
+
+def _reference(frame: Frame, source: Dataset) -> Dataset:
+    reference = item(ReferencedSOPClassUID=source.SOPClassUID, ReferencedSOPInstanceUID=frame.uid)
+    if "PerFrameFunctionalGroupsSequence" in source:
+        reference.ReferencedFrameNumber = frame.index + 1
+    return reference
+
+
+def _frame_of_reference(source: Dataset, stack: Stack) -> Dataset:
+    slices = [_reference(frame, source) for frame in stack.frames]
+    study = item(
+        ReferencedSOPClassUID=DETACHED_STUDY,
+        ReferencedSOPInstanceUID=source.StudyInstanceUID,
+        RTReferencedSeriesSequence=[item(SeriesInstanceUID=source.SeriesInstanceUID, ContourImageSequence=slices)],
+    )
+    return item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
+
+
+def _roi(structure: Structure, source: Dataset) -> Dataset:
+    return item(
+        ROINumber=structure.value,
+        ReferencedFrameOfReferenceUID=source.FrameOfReferenceUID,
+        ROIName=structure.label,
+        ROIGenerationAlgorithm="AUTOMATIC",
+    )
+
+
+def _roi_contours(structure: Structure, source: Dataset, stack: Stack) -> Dataset:
+    roi = item(ReferencedROINumber=structure.value, ROIDisplayColor=list(structure.colour))
+    corner = [side.start for side in structure.box]
+    contours = [
+        _contour(polygon + corner, stack.frames[index], source)
+        for index, inside in structure.slices.items()
+        for polygon in trace(inside)
+    ]
+    if contours:
+        roi.ContourSequence = contours
+    return roi
+
+
+def _contour(polygon: np.ndarray, frame: Frame, source: Dataset) -> Dataset:
+    contour = item(
+        ContourImageSequence=[_reference(frame, source)],
+        ContourGeometricType="CLOSED_PLANAR",
+        NumberOfContourPoints=len(polygon),
+    )
+    # Encoded here and marked as such, since pydicom would make an object of every coordinate.
+    text = "\\".join(f"{value:.4f}" for value in (frame.position + polygon @ frame.axes).ravel().tolist()).encode()
+    text += b" " * (len(text) % 2)
+    contour[CONTOUR_DATA] = RawDataElement(CONTOUR_DATA, "DS", len(text), text, 0, True, True)
+    contour.set_original_encoding(True, True, contour._character_set)
+    return contour
+
+
+def _observation(structure: Structure) -> Dataset:
+    observation = item(
+        ObservationNumber=structure.value,
+        ReferencedROINumber=structure.value,
+        RTROIInterpretedType="",
+        ROIInterpreter="",
+    )
+    if code := structure.code:
+        observation.RTROIIdentificationCodeSequence = [hd.sr.CodedConcept(code.value, code.scheme, code.meaning)]
+    return observation

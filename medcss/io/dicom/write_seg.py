@@ -1,0 +1,68 @@
+"""Building a binary DICOM Segmentation."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+from pydicom import Dataset
+
+from medcss.io.dicom.results import Structure, identity, read_source
+from medcss.io.dicom.stack import Stack
+
+ANATOMICAL_STRUCTURE = hd.sr.CodedConcept("123037004", "SCT", "Anatomical Structure")
+TISSUE = hd.sr.CodedConcept("85756007", "SCT", "Tissue")
+ARTIFICIAL_INTELLIGENCE = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+
+
+def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
+    # A Segmentation needs one frame at least, even when nothing was found.
+    indices = sorted({index for structure in structures for index in structure.slices}) or [0]
+    frames = [stack.frames[index] for index in indices]
+    sources = [read_source(path) for path in dict.fromkeys(frame.path for frame in frames)]
+    placing: dict[str, Any] = {}
+    if "PerFrameFunctionalGroupsSequence" in sources[0]:
+        positions = [hd.PlanePositionSequence("PATIENT", frame.position.tolist()) for frame in frames]
+        sources, placing = sources[:1], {"plane_positions": positions, "further_source_images": sources[1:]}
+    else:
+        for source in sources:
+            source.SliceThickness = source.get("SliceThickness") or f"{np.diff(stack.depths).min():.6g}"
+    return hd.seg.Segmentation(
+        source_images=sources,
+        pixel_array=_pixels(structures, indices, stack.frames[0].shape),
+        segmentation_type="BINARY",
+        segment_descriptions=[_describe(structure, n) for n, structure in enumerate(structures, start=1)],
+        content_label="MEDCSS",
+        **placing,
+        **identity(),
+    )
+
+
+def _pixels(structures: Sequence[Structure], indices: Sequence[int], shape: tuple[int, int]) -> np.ndarray:
+    """(frame, row, column) segment numbers or, only if segments overlap, the far larger stack of their masks."""
+    numbers = np.zeros((len(indices), *shape[::-1]), np.min_scalar_type(len(structures)))
+    masks = np.zeros((len(structures), *numbers.shape), bool)  # pages that are never touched cost nothing
+    overlap = False
+    for number, structure in enumerate(structures, start=1):
+        for index, inside in structure.slices.items():
+            region = (indices.index(index), *structure.box[::-1])
+            overlap |= bool(numbers[region][inside.T].any())
+            numbers[region][inside.T] = number
+            masks[number - 1][region] = inside.T
+    return np.moveaxis(masks, 0, -1) if overlap else numbers
+
+
+def _describe(structure: Structure, number: int) -> hd.seg.SegmentDescription:
+    code = structure.code
+    return hd.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=structure.label,
+        segmented_property_category=ANATOMICAL_STRUCTURE if code else TISSUE,
+        segmented_property_type=hd.sr.CodedConcept(code.value, code.scheme, code.meaning) if code else TISSUE,
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=hd.AlgorithmIdentificationSequence(
+            "medcss", ARTIFICIAL_INTELLIGENCE, version("medcss")
+        ),
+        display_color=hd.color.CIELabColor.from_rgb(*structure.colour),
+    )
