@@ -99,11 +99,12 @@ def export_cases(root: Path, *, with_labels: bool) -> list[Case]:
 
 
 def is_dicom(path: Path) -> bool:
-    """By content. A file that calls itself DICOM and is not may be a slice cut short, so it is an error."""
+    """By content. What is only named like a slice may be one that was cut short, so it is an error."""
     with path.open("rb") as file:
         start = file.read(132)
     found = start[128:] == b"DICM" or start.startswith(HEADLESS_STARTS)
-    if not found and path.suffix.lower() in (".dcm", ".ima"):
+    cut_in_preamble = len(start) < 132 and not any(start) and path.name[-1].isdigit()
+    if not found and (cut_in_preamble or path.suffix.lower() in (".dcm", ".ima")):
         raise ValueError("no DICOM header")
     return found
 

@@ -1,0 +1,190 @@
+"""Headers, voxels and labels of NIfTI, NRRD and MetaImage files."""
+
+import gzip
+import json
+import tracemalloc
+
+import nibabel
+import nrrd
+import numpy as np
+import pytest
+
+from medcss.io.dataset import read_dataset
+from tests.io.phantom import AXIS_ORDERS, FLIP_XY, assert_same_in_patient, numbered, reorder, save, write_datalist
+
+
+def shifted(affine, voxels):
+    return affine @ nibabel.affines.from_matvec(np.eye(3), voxels)
+
+
+def with_forms(path, image, sform, qform):
+    nifti = nibabel.Nifti1Image(image.array[0], None)
+    nifti.set_qform(qform, code=int(qform is not None))
+    nifti.set_sform(sform, code=int(sform is not None))
+    nifti.to_filename(path)
+    return path
+
+
+@pytest.fixture
+def scan(image, tmp_path):
+    return save(tmp_path / "scan.nii.gz", image.array[0], image.affine)
+
+
+def test_the_sform_wins_over_the_qform_with_a_notice(image, convert, tmp_path):
+    path = with_forms(tmp_path / "a.nii", image, image.affine, shifted(image.affine, (0, 0, 4)))
+    _, affine, notices = convert(path)
+    assert np.allclose(affine, image.affine, atol=1e-4)
+    assert "differ by up to 10.0 mm; the sform is used" in notices
+
+
+def test_a_qform_alone_is_used(image, convert, tmp_path):
+    assert np.allclose(convert(with_forms(tmp_path / "a.nii", image, None, image.affine))[1], image.affine, atol=1e-4)
+
+
+@pytest.mark.parametrize("flip", [(-1, 1, 1, 1), (-1, -1, 1, 1)])
+def test_forms_that_swap_left_and_right_are_refused(flip, image, refusal, tmp_path):
+    assert "left and right" in refusal(with_forms(tmp_path / "a.nii", image, image.affine, image.affine * flip))
+
+
+def test_a_file_without_orientation_is_refused(image, refusal, tmp_path):
+    assert "neither sform nor qform" in refusal(with_forms(tmp_path / "a.nii", image, None, None))
+    nrrd.write(str(tmp_path / "a.nrrd"), image.array[0])
+    assert "how it lies in the patient" in refusal(tmp_path / "a.nrrd")
+
+
+def test_a_slightly_skewed_affine_is_kept_and_a_flat_one_refused(image, convert, refusal, tmp_path):
+    skewed = image.affine.copy()
+    skewed[0, 1] += 0.003
+    assert np.allclose(convert(with_forms(tmp_path / "a.nii", image, skewed, None))[1], skewed, atol=1e-5)
+    assert "geometry is impossible" in refusal(with_forms(tmp_path / "a.nii", image, image.affine * (1, 1, 0, 1), None))
+
+
+def test_metres_and_a_slope_are_applied(image, tmp_path):
+    path = write_datalist(tmp_path)
+    nifti = nibabel.Nifti1Image(image.array[0], np.diag([1e-3, 1e-3, 1e-3, 1]) @ image.affine)
+    nifti.header.set_xyzt_units("meter")
+    nifti.header.set_slope_inter(0.5, -3)
+    nifti.to_filename(tmp_path / "scans/c0.nii.gz")
+    read = read_dataset(path).cases[0].load_image()
+    assert_same_in_patient(read.array[0], read.affine, image.array[0] * 0.5 - 3, image.affine)
+
+
+def test_a_trailing_axis_of_one_is_no_channel_and_a_time_series_is_explained(image, medcss, refusal, tmp_path):
+    path, scan = write_datalist(tmp_path), tmp_path / "scans/c0.nii.gz"
+    save(scan, image.array[0][..., None], image.affine)
+    assert medcss("check", path, "--json").json["cases"][0]["channels"] == 1
+    save(scan, np.stack([image.array[0]] * 20, axis=-1), image.affine)
+    assert "declares 1. If it is a time series" in medcss("check", path, code=1).err
+    assert "time series" in refusal(scan)
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nrrd", "a.mha"])
+def test_channels_stay_apart(name, image, convert, tmp_path):
+    channels = np.stack([image.array[0], -image.array[0]], axis=-1)
+    array, affine, notices = convert(save(tmp_path / name, channels, image.affine))
+    assert_same_in_patient(array, affine, channels, image.affine)
+    assert "2 volumes are read as channels" in notices
+
+
+def test_nan_becomes_air_with_one_notice_however_often_it_is_loaded(image, tmp_path, caplog):
+    path, array = write_datalist(tmp_path), np.abs(image.array[0]).astype(np.float64)
+    array[1, 2, 3], array[0, 0, 0] = np.nan, np.inf
+    save(tmp_path / "scans/c0.nii.gz", array, image.affine)
+    [case] = read_dataset(path).cases
+    assert case.load_image().array[0, 1, 2, 3] == case.load_image().array[0, 0, 0, 0] == -1000
+    assert ["2 NaN or infinite voxels" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("side", [30000, 1200])
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha"])
+def test_an_absurd_size_is_refused_before_anything_is_allocated(name, side, image, refusal, tmp_path):
+    path = save(tmp_path / name, image.array[0], image.affine)
+    content = gzip.decompress(path.read_bytes()) if name.endswith(".gz") else path.read_bytes()
+    content = content.replace(b"19 15 7", b"%d %d %d" % (side, side, side))
+    content = content.replace(np.int16([19, 15, 7]).tobytes(), np.int16([side] * 3).tobytes())
+    path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    tracemalloc.start()
+    message, peak = refusal(path), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert f"{side} x {side} x {side}" in message
+    assert peak < 50e6
+
+
+def test_a_wrong_gzip_checksum_is_refused(scan, refusal):
+    content = bytearray(scan.read_bytes())
+    content[-6] ^= 1
+    scan.write_bytes(content)
+    assert "CRC" in refusal(scan)
+
+
+def test_labels_in_any_axis_order_and_with_rounding_align_without_loss(image, masks, tmp_path, caplog):
+    [case] = read_dataset(write_datalist(tmp_path)).cases
+    for order in AXIS_ORDERS:
+        array, affine = reorder(numbered(masks), image.affine, *order)
+        save(tmp_path / "masks/c0.nii.gz", array, shifted(affine, (1e-8, 1e-3, 0)))
+        labels = case.load_labels(image, list(masks))
+        assert all(np.array_equal(labels.masks[name].full(), masks[name]) for name in masks)
+    assert not caplog.messages
+
+
+def test_cropped_and_padded_labels_are_placed_by_position(scan, image, masks, convert, tmp_path):
+    cropped = reorder(masks["organ"][12:, 1:10, :4], shifted(image.affine, (12, 1, 0)), (2, 0, 1), (-1, 1, -1))
+    padded = np.pad(masks["organ"], 3), shifted(image.affine, (-3, -3, -3))
+    for label in (cropped, padded):
+        array, _, notices = convert(scan, "--labels", save(tmp_path / "organ.nrrd", *label))
+        assert np.array_equal(array, masks["organ"])
+        assert "placed by position" in notices
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda affine: shifted(affine, (0, 0, 1.6)), "is 4.0 mm off its image along z"),
+        (lambda affine: shifted(affine, (0, 0, 2)), "is 5.0 mm off its image along z"),
+        (lambda affine: affine * (1.02, 1, 1, 1), "0.3 mm off its image along x"),
+        (lambda affine: affine * (2, 1, 1, 1), "another voxel size"),
+        (lambda affine: affine * (-1, 1, 1, 1), "off its image along x"),
+    ],
+)
+def test_labels_on_another_grid_are_refused(change, message, scan, image, masks, refusal, tmp_path):
+    assert message in refusal(scan, "--labels", save(tmp_path / "l.nii", numbered(masks), change(image.affine)))
+
+
+def test_nearly_whole_labels_are_rounded(scan, image, masks, convert, tmp_path):
+    label = save(tmp_path / "l.nii", 0.9999 * masks["ring"] + 2.0001 * masks["organ"], image.affine)
+    array, _, notices = convert(scan, "--labels", label, "--structures", "ring=1, organ = 2")
+    assert np.array_equal(array, numbered(masks))
+    assert "rounded" in notices
+    assert json.loads((tmp_path / "converted/labels.json").read_text()) == {"ring": 1, "organ": 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda ct: (ct > 0) * 0.5, "fractions such as 0.5"),
+        (lambda ct: ct, "looks like an image"),
+        (lambda ct: (ct % 256).astype(np.uint8), "looks like an image"),
+        (lambda ct: np.where(ct > 0, 1, np.nan), "NaN"),
+    ],
+)
+def test_what_is_no_label_is_refused(make, message, scan, image, refusal, tmp_path):
+    assert message in refusal(scan, "--labels", save(tmp_path / "l.nii", make(image.array[0]), image.affine))
+
+
+def test_slicer_layers_are_read_by_name_and_keep_their_overlap(image, masks, tmp_path):
+    save(tmp_path / "images/a.nrrd", image.array[0], image.affine)
+    (tmp_path / "labels").mkdir()
+    both, lps = masks["ring"] | masks["organ"], FLIP_XY @ image.affine
+    header = {"space": "left-posterior-superior", "space origin": lps[:3, 3], "kinds": ["list", *["domain"] * 3]}
+    header["space directions"] = np.vstack([[np.nan] * 3, lps[:3, :3].T])
+    for n, (name, layer, value) in enumerate([("both", 1, 1), ("organ", 0, 2), ("ring", 0, 1)]):
+        header |= {f"Segment{n}_Name": name, f"Segment{n}_Layer": str(layer), f"Segment{n}_LabelValue": str(value)}
+    nrrd.write(str(tmp_path / "labels/a.seg.nrrd"), np.stack([numbered(masks), both]), header)
+    labels = read_dataset(tmp_path).cases[0].load_labels(image, ["ring", "organ", "both"])
+    assert all(np.array_equal(labels.masks[name].full(), mask) for name, mask in (masks | {"both": both}).items())
+
+
+def test_convert_never_overwrites_its_input(scan, medcss):
+    before = scan.read_bytes()
+    assert "would be overwritten" in medcss("convert", scan, "-o", scan, code=1).err
+    assert scan.read_bytes() == before
