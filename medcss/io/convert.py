@@ -8,8 +8,9 @@ import numpy as np
 
 from medcss.errors import DataError
 from medcss.io.case import Annotation, Case
+from medcss.io.datalist import Legend
 from medcss.io.dataset import find_scans, select
-from medcss.io.files import is_nifti, stem_of, suffix_of
+from medcss.io.files import is_nifti, suffix_of
 from medcss.io.folders import legend_beside
 from medcss.io.guards import notice, reading
 from medcss.io.label_files import LabelMap, read_layers
@@ -50,8 +51,9 @@ def convert(
     chosen = _choose(Path(source), find_scans(source), case, labels)
     refuse_overwriting([output], [*chosen.files, *([labels] if labels else [])])
     image = chosen.load_image()
+    values: dict[str, int] = {}
     if labels is None:
-        array, values = image.array[0] if len(image.array) == 1 else np.moveaxis(image.array, 0, -1), {}
+        array = image.array[0] if len(image.array) == 1 else np.moveaxis(image.array, 0, -1)
     else:
         array, values = _label_map(chosen, image, labels, Selection.parse(structures), Spellings(styles))
     write_nifti(output, array, image.affine, chosen)
@@ -76,6 +78,10 @@ def _label_map(
     dataset = select(path, [replace(case, annotations=(annotation,))], selection, spell)
     masks = dataset.cases[0].load_labels(image, dataset.structures).masks
     values = {name: value for value, name in enumerate(masks, start=1)}
+    if isinstance(annotation, LabelMap):
+        own = {spell(name): numbers for name, numbers in annotation.values.items()}
+        if len({own[name] for name in masks if len(own[name]) == 1}) == len(masks):
+            values = {name: own[name][0] for name in masks}  # a label map keeps its numbers
     array = label_map(masks, values, image.shape)
     if np.count_nonzero(array) < sum(mask.voxels for mask in masks.values()):
         notice(f"{path}: structures overlap, and in the label map the smaller one wins; choose one to see it whole")
@@ -83,11 +89,14 @@ def _label_map(
 
 
 def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotation:
-    annotation = legend_beside(path.parent, selection.values).annotation(path)
+    # The labels.json beside a file may be from the conversion of another, so it is used only where a name needs it.
+    unnumbered = len(selection.names) > len(selection.values)
+    legend = legend_beside(path.parent, selection.values) if unnumbered else Legend(path, {}, selection.values)
+    annotation = legend.annotation(path)
     if annotation.names or not isinstance(annotation, LabelMap):
         return annotation
     found = read_layers(path, image)[0].boxes
-    return LabelMap(path, {f"label_{v}" if len(found) > 1 else stem_of(path): (v,) for v in found or [1]})
+    return LabelMap(path, {f"label_{value}": (value,) for value in found or [1]})
 
 
 def _drawn_on(cases: Sequence[Case], path: Path) -> list[tuple[Case, Annotation]]:

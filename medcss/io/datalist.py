@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -106,11 +107,11 @@ class Legend:
             table[name] = (*table.get(name, ()), *map(int, values))
         self.declared = frozenset(v for values in (*table.values(), *given.values()) for v in values) if table else None
         self.ignore = table.pop("ignore", ())
-        self.table = {name: values for name, values in table.items() if 0 not in values}
+        self.table = {name: values for name, values in sorted(table.items(), key=itemgetter(1)) if 0 not in values}
 
     def annotation(self, path: Path, annotated: list[str] | None = None) -> Annotation:
         try:
-            if not self.table and not self.given and (segments := slicer_segments(path)):
+            if annotated is None and not self.given and (segments := slicer_segments(path)):
                 return segments
             return LabelMap(path, self._values(annotated), self.ignore, self.declared)
         except DataError as error:

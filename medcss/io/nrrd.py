@@ -73,7 +73,7 @@ def read_segments(path: Path) -> list[Segment]:
 def write(path: Path, segmentation: Segmentation, styles: Mapping[str, Style]) -> None:
     """Write a .seg.nrrd. Structures that overlap go on separate layers, so that each stays whole."""
     layers = [np.zeros(segmentation.image.shape, segmentation.label_map.dtype, order="F")]
-    fields = {}
+    fields: dict[str, object] = {}
     for number, (name, mask) in enumerate(segmentation.masks.items()):
         value = segmentation.values[name]
         segment = Segment(name, _paint(layers, mask, value), value)

@@ -9,7 +9,7 @@ from scipy.ndimage import map_coordinates
 
 from medcss.io.volume import Mask, Volume
 
-CT_WINDOW_HU = (-200.0, 300.0)
+CT_WINDOW_HU = (-200.0, 500.0)
 MARGIN_MM = 25
 MIN_VIEW_MM = 160
 

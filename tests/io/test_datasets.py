@@ -76,7 +76,7 @@ def test_nnunet_channels_regions_and_ignore(image, masks, tmp_path):
     nnunet(tmp_path, ("T2", "ADC"), whole=[1, 2], ring=1, ignore=2)
     dataset = read_dataset(tmp_path)
     read, labels = dataset.cases[0].load_image(), dataset.cases[0].load_labels(image, dataset.structures)
-    assert (dataset.structures, read.modality) == (("whole", "ring"), "MR")
+    assert (dataset.structures, read.modality) == (("ring", "whole"), "MR")
     assert np.array_equal(read.array, np.concatenate([image.array, image.array + 1]))
     assert np.array_equal(labels.masks["whole"].full(), masks["ring"] | masks["organ"])
     assert np.array_equal(labels.ignored.full(), masks["organ"])

@@ -11,6 +11,8 @@ from medcss.io.style import Style
 from tests.io.export import ct_slices, make_uid, row_contours, save, save_all, structure_set, to_patient, write_export
 from tests.io.phantom import SHAPE
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 
 @pytest.fixture
 def slices(image, tmp_path):

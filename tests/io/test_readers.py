@@ -12,6 +12,8 @@ from medcss.io.volume import Volume
 from tests.io import export
 from tests.io.phantom import AXIS_ORDERS, assert_same_in_patient, reorder, save
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 
 def volume_file(name):
     return lambda folder, image: save(folder / name, image.array[0], image.affine)
@@ -105,6 +107,20 @@ def test_damaged_bytes_never_end_in_a_traceback(write, image, tmp_path):
         victim.write_bytes(damaged)
         try:
             assert all(np.isfinite(case.load_image().affine).all() for case in find_scans(source))
+        except DataError:
+            refused += 1
+    assert refused
+
+
+@pytest.mark.parametrize("codec", ["JPEG-LS", "JPEG Lossless", "JPEG 2000", "RLE"])
+def test_a_damaged_codec_header_does_not_end_the_process(codec, image, tmp_path):
+    [case] = find_scans(WRITERS[codec](tmp_path, image))
+    whole, refused = case.files[0].read_bytes(), 0
+    stream = whole.rindex(b"\xfe\xff\x00\xe0") + 8
+    for start in range(stream, stream + 60, 2):
+        case.files[0].write_bytes(whole[:start] + b"\x07\x09" + whole[start + 2 :])
+        try:
+            assert case.load_image().shape == image.shape
         except DataError:
             refused += 1
     assert refused

@@ -184,6 +184,13 @@ def test_slicer_layers_are_read_by_name_and_keep_their_overlap(image, masks, tmp
     assert all(np.array_equal(labels.masks[name].full(), mask) for name, mask in (masks | {"both": both}).items())
 
 
+def test_converted_label_maps_keep_their_numbers(scan, image, masks, convert, tmp_path):
+    label = save(tmp_path / "l.nii", 7 * numbered(masks), image.affine)
+    (tmp_path / "labels.json").write_text('{"organ": 14}')
+    assert np.array_equal(convert(scan, "--labels", label)[0], 7 * numbered(masks))
+    assert np.array_equal(convert(scan, "--labels", label, "--structures", "organ")[0], 14 * masks["organ"])
+
+
 def test_convert_never_overwrites_its_input(scan, medcss):
     before = scan.read_bytes()
     assert "would be overwritten" in medcss("convert", scan, "-o", scan, code=1).err

@@ -72,8 +72,8 @@ class Export:
         uid = raw(dataset, "SeriesInstanceUID")
         key = (uid or str(path.parent), raw(dataset, "PatientID"))
         if key not in self.series:
-            tags = (raw(dataset, keyword) for keyword in ("Modality", "SeriesNumber", "FrameOfReferenceUID"))
-            self.series[key] = Series(uid, patient_of(dataset), *tags)
+            modality, number = raw(dataset, "Modality"), raw(dataset, "SeriesNumber")
+            self.series[key] = Series(uid, patient_of(dataset), modality, number, raw(dataset, "FrameOfReferenceUID"))
         return self.series[key]
 
 

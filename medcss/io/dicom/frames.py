@@ -1,10 +1,10 @@
-"""Single planes of DICOM files: where each lies, and its pixels."""
+"""Single planes of DICOM files: where each lies, and how it is stored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pydicom
@@ -12,8 +12,11 @@ from pydicom import Dataset
 from pydicom.datadict import tag_for_keyword
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
-from pydicom.pixels import iter_pixels
-from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.uid import (
+    DeflatedExplicitVRLittleEndian,
+    ExplicitVRLittleEndian,
+    ImplicitVRLittleEndian,
+)
 
 from medcss.errors import DataError
 from medcss.io.guards import check_size, reading
@@ -170,26 +173,3 @@ def variants(frames: Sequence[Frame]) -> Iterator[dict[str, Any]]:
                     kind: str([*map(dataset.get, classic), macro(dataset, frame.index, name).get(keyword)])
                     for kind, (classic, (name, keyword)) in VARIANTS.items()
                 }
-
-
-def read_pixels(frames: Sequence[Frame]) -> Iterator[np.ndarray]:
-    """The stored values of each frame as (row, column), one at a time."""
-    for path, own in groupby(frames, key=lambda frame: frame.path):
-        same_file = list(own)
-        with reading(path, "DICOM that can be decoded"), path.open("rb") as file:
-            if storage := same_file[0].storage:
-                yield from (_read_plain(file, frame, storage) for frame in same_file)
-            else:
-                yield from iter_pixels(pydicom.dcmread(file), indices=[frame.index for frame in same_file])
-
-
-def _read_plain(file: BinaryIO, frame: Frame, storage: Storage) -> np.ndarray:
-    columns, rows = frame.shape
-    start, skip = divmod(frame.index * rows * columns * storage.bits_allocated, 8)
-    file.seek(storage.offset + start)
-    pixels = np.frombuffer(file.read((skip + rows * columns * storage.bits_allocated + 7) // 8), storage.dtype)
-    if storage.bits_allocated == 1:  # frames of bits follow each other without padding
-        pixels = np.unpackbits(pixels, bitorder="little")[skip : skip + rows * columns]
-    elif unused := storage.bits_allocated - storage.bits_stored:
-        pixels = (pixels << unused) >> unused
-    return pixels.reshape(rows, columns)

@@ -83,7 +83,8 @@ def identity() -> dict[str, Any]:
     }
 
 
-def item(**attributes: object) -> Dataset:
+def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset

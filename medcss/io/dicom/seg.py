@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from medcss.io.dicom.frames import Frame, macro, read_frames, read_pixels
+from medcss.io.dicom.frames import Frame, macro, read_frames
+from medcss.io.dicom.pixels import read_pixels
 from medcss.io.dicom.stack import Stack
 from medcss.io.grid import LPS, affine_of, mask_at, place
 from medcss.io.volume import Volume

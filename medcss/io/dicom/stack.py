@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 
 from medcss.errors import DataError
-from medcss.io.dicom.frames import Frame, read_pixels
+from medcss.io.dicom.frames import Frame
+from medcss.io.dicom.pixels import read_pixels
 from medcss.io.grid import LPS, ROUNDING_MM, affine_of
 from medcss.io.guards import check_affine, check_size, notice
 from medcss.io.volume import Mask
@@ -135,7 +136,7 @@ def _fits_int16(frame: Frame, stored: np.ndarray) -> bool:
 def _check_gaps(frames: Sequence[Frame], gaps: np.ndarray) -> None:
     """Tell a missing slice from a change of spacing: by a skipped number, or by one double gap among regular ones."""
     if gaps.min() < SAME_POSITION_MM:
-        first, second = frames[gaps.argmin() :][:2]
+        first, second = frames[int(gaps.argmin()) :][:2]
         raise DataError(
             f"{first.path} and {second.path.name}: two slices at one position, and no tag tells their volumes apart. "
             "Export one volume for each series."

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import highdicom as hd
 import numpy as np
 from pydicom import Dataset
-from pydicom.dataelem import RawDataElement
-from pydicom.tag import Tag
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from medcss.io.dicom.frames import Frame
@@ -15,7 +13,6 @@ from medcss.io.dicom.results import Structure, identity, item, read_source
 from medcss.io.dicom.stack import Stack
 
 DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
-CONTOUR_DATA = Tag("ContourData")
 
 
 def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
@@ -86,17 +83,12 @@ def _roi_contours(structure: Structure, source: Dataset, stack: Stack) -> Datase
 
 
 def _contour(polygon: np.ndarray, frame: Frame, source: Dataset) -> Dataset:
-    contour = item(
+    return item(
         ContourImageSequence=[_reference(frame, source)],
         ContourGeometricType="CLOSED_PLANAR",
         NumberOfContourPoints=len(polygon),
+        ContourData=(frame.position + polygon @ frame.axes).round(4).ravel().tolist(),
     )
-    # Encoded here and marked as such, since pydicom would make an object of every coordinate.
-    text = "\\".join(f"{value:.4f}" for value in (frame.position + polygon @ frame.axes).ravel().tolist()).encode()
-    text += b" " * (len(text) % 2)
-    contour[CONTOUR_DATA] = RawDataElement(CONTOUR_DATA, "DS", len(text), text, 0, True, True)
-    contour.set_original_encoding(True, True, contour._character_set)
-    return contour
 
 
 def _observation(structure: Structure) -> Dataset:

@@ -45,8 +45,9 @@ def _pixels(structures: Sequence[Structure], indices: Sequence[int], shape: tupl
     masks = np.zeros((len(structures), *numbers.shape), bool)  # pages that are never touched cost nothing
     overlap = False
     for number, structure in enumerate(structures, start=1):
+        columns, rows = structure.box
         for index, inside in structure.slices.items():
-            region = (indices.index(index), *structure.box[::-1])
+            region = (indices.index(index), rows, columns)
             overlap |= bool(numbers[region][inside.T].any())
             numbers[region][inside.T] = number
             masks[number - 1][region] = inside.T
