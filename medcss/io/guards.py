@@ -82,6 +82,7 @@ def check_stored(path: Path, shape: Sequence[int], voxel_bytes: int, *, deflated
         raise DataError(f"{path}: truncated: too short for its {sized(shape)} voxels. Copy or export it again.")
 
 
+@np.errstate(all="ignore")
 def check_affine(where: Path, affine: np.ndarray) -> None:
     low, high = SPACING_RANGE_MM
     edges = np.linalg.norm(affine[:3, :3], axis=0)

@@ -11,6 +11,7 @@ from medcss.io.style import Style
 
 MAX_FILE_NAME_BYTES = 120
 MAX_LISTED = 40
+NUMBERED = re.compile(r"(?P<name>.+)=\s*(?P<values>[1-9]\d{0,4}(\s*\+\s*[1-9]\d{0,4})*)")
 
 ValueTable = Mapping[str, tuple[int, ...]]
 """The values that make up each structure in a label map."""
@@ -75,12 +76,10 @@ class Selection:
         items = typed.split(",") if isinstance(typed, str) else typed or ()
         names, values = [], {}
         for item in filter(str.strip, items):
-            name, equals, numbers = (part.strip() for part in item.partition("="))
-            if not name or (equals and not re.fullmatch(r"[1-9]\d{0,4}(\s*\+\s*[1-9]\d{0,4})*", numbers)):
-                raise DataError(f"--structures: cannot read '{item.strip()}'. Write liver,spleen or liver=1,spleen=2.")
-            names.append(name)
-            if equals:
-                values[name] = tuple(map(int, numbers.split("+")))
+            numbered = NUMBERED.fullmatch(item.strip())
+            names.append(numbered["name"].strip() if numbered else item.strip())
+            if numbered:
+                values[names[-1]] = tuple(map(int, numbered["values"].split("+")))
         if typed is not None and not names:
             raise DataError("--structures: no structure is named. Write liver,spleen or leave the option out.")
         return cls(tuple(names), values)

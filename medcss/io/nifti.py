@@ -60,6 +60,7 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return array, affine
 
 
+@np.errstate(all="ignore")  # absurd numbers are refused afterwards
 def _affine(path: Path, header: Nifti1Header) -> np.ndarray:
     """The sform where there is one, else the qform."""
     scale = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])

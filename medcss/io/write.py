@@ -13,7 +13,7 @@ from medcss.io import nifti, nrrd
 from medcss.io.atomic import atomic_path
 from medcss.io.case import Case
 from medcss.io.files import FileScan, is_nifti
-from medcss.io.guards import reading
+from medcss.io.guards import notice, reading
 from medcss.io.names import file_names
 from medcss.io.overlap import label_map
 from medcss.io.style import Style
@@ -76,7 +76,10 @@ def _write_dicom(
 ) -> None:
     from medcss.io.dicom import results, series, write_rtstruct, write_seg  # highdicom is slow to import
 
-    stack = cast(series.DicomScan, case.scan).stack
+    scan = cast(series.DicomScan, case.scan)
+    stack = scan.stack
+    if not scan.series.frame_of_reference:
+        notice(f"{path}: its series has no FrameOfReferenceUID, so one is made up; some systems will not pair them")
     build = write_seg.build if format == "seg" else write_rtstruct.build
     with reading(stack.frames[0].path, f"a source that a {format.upper()} can refer to"):
         dataset = build(results.structures_of(segmentation, stack, styles), stack)

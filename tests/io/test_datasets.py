@@ -153,7 +153,12 @@ def test_a_bad_datalist_gets_one_message(text, message, medcss, tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "message"),
-    [("rign", "are: ring, organ"), ("ring,RING", "twice"), ("ring=x", "cannot read"), (" , ", "no structure is named")],
+    [
+        ("rign", "are: ring, organ"),
+        ("ring,RING", "twice"),
+        ("ring=x", "no structure 'ring=x'"),
+        (" , ", "no structure is named"),
+    ],
 )
 def test_a_bad_selection_is_explained(typed, message, tmp_path):
     with pytest.raises(DataError, match=message):

@@ -1,5 +1,7 @@
 """Public DICOM files against the references that come with them."""
 
+import shutil
+
 import numpy as np
 import pydicom
 import pytest
@@ -8,6 +10,7 @@ import SimpleITK as sitk
 from medcss.io.dataset import find_scans, read_dataset
 from tests.io.export import to_patient, write_export
 from tests.io.phantom import assert_same_in_patient, from_itk, load
+from tests.io.test_writers import read_back, write
 
 
 @pytest.fixture
@@ -73,3 +76,15 @@ def test_a_real_case_is_the_same_from_a_dicom_export(real_data, tmp_path):
     exported, exported_mask = load_first(write_export(tmp_path, image, {"Mandible": mask}))
     assert_same_in_patient(exported.array[0], exported.affine, image.array[0], image.affine)
     assert_same_in_patient(exported_mask, exported.affine, mask, image.affine)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["seg", "rtstruct"])
+@pytest.mark.parametrize("name", ["enhanced", "tilted", "non_square"])
+def test_results_on_real_series_read_back_exactly(name, format, dicom, tmp_path):
+    shutil.copytree(dicom / name / "image", tmp_path / "scan")
+    image = find_scans(tmp_path)[0].load_image()
+    mask = np.zeros(image.shape, bool)
+    mask[3:20, 5:22, 1:] = np.random.default_rng(0).random((17, 17, 1)) < 0.7
+    write(tmp_path, {"speckle": mask}, format)
+    assert np.array_equal(read_back(tmp_path)[1]["speckle"], mask)

@@ -3,6 +3,7 @@
 import csv
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 
 import highdicom as hd
@@ -137,7 +138,7 @@ def test_dciodvfy_finds_no_error(format, source, image, masks, tmp_path):
         pytest.skip("dciodvfy, from dicom3tools, is not installed")
     slices = export.ct_slices(image)
     for dataset in slices if source == "anonymised" else ():
-        del dataset.PatientBirthDate, dataset.AccessionNumber, dataset.SliceThickness, dataset.StudyID
+        del dataset.PatientBirthDate, dataset.AccessionNumber, dataset.SliceThickness, dataset.FrameOfReferenceUID
         dataset.PatientSex = "ANON"
     export.save_all(tmp_path, [export.enhanced(slices)] if source == "enhanced" else slices)
     masks |= {"both": masks["ring"] | masks["organ"], "absent": np.zeros(image.shape, bool)}
@@ -160,6 +161,18 @@ def test_patient_names_codes_and_colours_are_carried(format, image, masks, tmp_p
         [code] = written.RTROIObservationsSequence[0].RTROIIdentificationCodeSequence
     assert (written.PatientName, written.PatientID, code.CodeValue) == ("Müller^Zoë", "P001", "10200004")
     assert np.allclose(colour, (255, 128, 0), atol=1)
+
+
+def test_no_library_prints_an_oddly_written_patient_name(image, tmp_path):
+    script = """
+import pathlib, sys
+from tests.io.phantom import phantom
+from tests.io.test_writers import write
+for format in ("seg", "rtstruct"):
+    write(pathlib.Path(sys.argv[1]), phantom()[1], format)
+"""
+    export.write_export(tmp_path, image, {}, patient_name="Jane Doe")
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, check=True).stderr == b""
 
 
 @every_format

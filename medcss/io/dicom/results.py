@@ -21,8 +21,10 @@ from medcss.io.volume import Box, Segmentation
 SERIES_NUMBER = 9000
 BLANKABLE = {
     # The standard lets these be empty. Anonymisers drop them, or fill them with what no reader accepts.
-    **dict.fromkeys(("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName"), r".*"),
-    **{"PatientSex": r"[MFO]", "PatientBirthDate": r"[12]\d{7}", "StudyDate": r"[12]\d{7}", "StudyTime": r"[\d.]+"},
+    **dict.fromkeys(("PatientID", "PatientName", "ReferringPhysicianName"), r".*"),
+    **dict.fromkeys(("AccessionNumber", "StudyID"), r".{0,16}"),
+    **dict.fromkeys(("PatientBirthDate", "StudyDate"), r"[12]\d{7}"),
+    **{"PatientSex": r"[MFO]", "PatientAge": r"\d{3}[DWMY]", "StudyTime": r"[\d.]+"},
 }
 
 
@@ -58,9 +60,11 @@ def read_source(path: Path) -> Dataset:
     """The header of a source slice, fit to copy the patient and the study from."""
     with reading(path, "DICOM"):
         source = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-        for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID"):
+        for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
             if not source.get(keyword):
                 raise DataError(f"{path}: has no {keyword} to refer to. Export it with its UIDs, or write NIfTI.")
+        if not source.get("FrameOfReferenceUID"):
+            source.FrameOfReferenceUID = generate_uid(entropy_srcs=[source.SeriesInstanceUID])
         for keyword, pattern in BLANKABLE.items():
             text = str(source.get(keyword) or "")  # decoded here, from the source's character set
             setattr(source, keyword, text if re.fullmatch(pattern, text) else "")

@@ -8,7 +8,8 @@ import highdicom as hd
 import numpy as np
 from pydicom import Dataset
 
-from medcss.io.dicom.results import Structure, identity, read_source
+from medcss.io.dicom.frames import macro
+from medcss.io.dicom.results import Structure, identity, item, read_source
 from medcss.io.dicom.stack import Stack
 
 ANATOMICAL_STRUCTURE = hd.sr.CodedConcept("123037004", "SCT", "Anatomical Structure")
@@ -21,13 +22,12 @@ def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
     indices = sorted({index for structure in structures for index in structure.slices}) or [0]
     frames = [stack.frames[index] for index in indices]
     sources = [read_source(path) for path in dict.fromkeys(frame.path for frame in frames)]
+    for source in sources:
+        _complete_geometry(source, frames[0].index, np.diff(stack.depths).min())
     placing: dict[str, Any] = {}
     if "PerFrameFunctionalGroupsSequence" in sources[0]:
         positions = [hd.PlanePositionSequence("PATIENT", frame.position.tolist()) for frame in frames]
         sources, placing = sources[:1], {"plane_positions": positions, "further_source_images": sources[1:]}
-    else:
-        for source in sources:
-            source.SliceThickness = source.get("SliceThickness") or f"{np.diff(stack.depths).min():.6g}"
     return hd.seg.Segmentation(
         source_images=sources,
         pixel_array=_pixels(structures, indices, stack.frames[0].shape),
@@ -37,6 +37,15 @@ def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
         **placing,
         **identity(),
     )
+
+
+def _complete_geometry(source: Dataset, index: int, thickness: float) -> None:
+    """highdicom needs a slice thickness, and looks for an enhanced image's plane only among its shared groups."""
+    groups = {name: macro(source, index, name) for name in ("PixelMeasuresSequence", "PlaneOrientationSequence")}
+    measures = groups["PixelMeasuresSequence"]
+    measures.SliceThickness = measures.get("SliceThickness") or f"{thickness:.6g}"
+    if measures is not source:
+        source.SharedFunctionalGroupsSequence = [item(**{name: [group] for name, group in groups.items()})]
 
 
 def _pixels(structures: Sequence[Structure], indices: Sequence[int], shape: tuple[int, int]) -> np.ndarray:
