@@ -58,6 +58,7 @@ class Training(Record):
     new_head_lr_factor: PositiveFloat = 1.0
     weight_decay: NonNegativeFloat = 0.01
     warmup: float = Field(default=0.05, ge=0, lt=1)
+    accumulate: int = Field(default=1, ge=1, le=1024)
     dice_weight: NonNegativeFloat = 1.0
     held_out: float = Field(default=0.1, ge=0, le=0.5)
     precision: Literal["auto", "fp32"] = "auto"
@@ -67,6 +68,7 @@ class Star(Record):
     replay: bool = True
     background_repetition: bool = True
     ocfm_weight: NonNegativeFloat = 5.0
+    background_ocfm_weight: NonNegativeFloat = 0.0
     sad_weight: NonNegativeFloat = 0.05
     positive_weight: PositiveFloat = 4.0
 

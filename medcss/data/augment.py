@@ -65,5 +65,9 @@ class RandAppearance(Randomizable, Transform):
 def augmentation(patch: tuple[int, int], inputs: int, channels: int, *, absolute: bool) -> Compose:
     """For stacks of `inputs` input channels followed by labels. An `absolute` scale, as CT's, varies much less."""
     import os
-    steps = [RandWarp(patch, bend=float(os.environ.get("BEND",0.025))), RandAppearance(inputs, channels, strength=float(os.environ.get("STR",1))*(0.25 if absolute else 0.7))]
+
+    steps = [
+        RandWarp(patch, bend=float(os.environ.get("BEND", 0.025))),
+        RandAppearance(inputs, channels, strength=float(os.environ.get("STR", 1)) * (0.25 if absolute else 0.7)),
+    ]
     return Compose(steps, map_items=False)

@@ -8,12 +8,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from medcss.data.augment import REACH, augmentation
+from medcss.data.augment import MAX_SCALE, REACH, augmentation
 from medcss.data.batch import Batch
 from medcss.data.cohort import Cohort
 from medcss.data.grid import Patch, sizes
 from medcss.data.plan import Plan
-from medcss.data.scan import Scan, input_channels
+from medcss.data.scan import CONTEXT, Scan, input_channels
 
 T = TypeVar("T")
 
@@ -25,9 +25,7 @@ SWAP_EVERY = 25
 
 
 class Sampler:
-    def __init__(
-        self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: int, device: torch.device
-    ) -> None:
+    def __init__(self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: int, device: torch.device) -> None:
         self.cohort, self.names, self.plan, self.device = cohort, names, plan, device
         self.random = np.random.default_rng(seed)
         self.inputs = input_channels(plan.view)
@@ -89,7 +87,18 @@ class Sampler:
             reach = patch + 2 * math.ceil(patch * (REACH - 1) / 2)
             start = round(np.clip(middle, inset, size - inset) - reach / 2)
             window.append(slice(start, start + reach))
-        return torch.cat([scan.inputs([index], tuple(window))[0], scan.labels(self.names, index, tuple(window))])
+        inputs = scan.inputs([index], tuple(window), self._context())[0]
+        return torch.cat([inputs, scan.labels(self.names, index, tuple(window))])
+
+    def _context(self) -> list[int]:
+        """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""
+        import os
+
+        if os.environ.get("NOCTX"):
+            return list(CONTEXT)
+        offsets = np.round(np.array(CONTEXT) * MAX_SCALE ** self.random.uniform(-1, 1))
+        below, above = self.random.integers(4 * max(CONTEXT), size=2)
+        return offsets.clip(-below, above).astype(int).tolist()
 
 
 def _has(scan: Scan, name: str) -> bool:

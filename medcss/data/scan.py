@@ -85,10 +85,10 @@ class Scan:
         """The rows and columns that hold tissue in any of these slices."""
         return (*bounding_box(self.body_rows[slices].any(0)), *bounding_box(self.body_columns[slices].any(0)))
 
-    def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
+    def inputs(self, slices: Sequence[int], window: Box, offsets: Sequence[int] = CONTEXT) -> torch.Tensor:
         """(slice, input channel, row, column). The window may reach beyond the scan."""
         shared = intersect(window, whole(self.grid.shape[1:]))
-        context = (torch.tensor(slices)[:, None] + torch.tensor(CONTEXT)).clamp(0, self.grid.shape[0] - 1)
+        context = (torch.tensor(slices)[:, None] + torch.tensor(offsets)).clamp(0, self.grid.shape[0] - 1)
         fill = torch.cat([self.outside.float().repeat_interleave(len(CONTEXT)), torch.zeros(POSITIONS)])
         inputs = fill[None, :, None, None].repeat(len(slices), 1, *sizes(window))
         inside = inputs[:, :, *relative(shared, window)]

@@ -35,6 +35,13 @@ def network_inputs(plan: Plan) -> Inputs:
     return Inputs(input_channels(plan.view), colour_channels(plan.view), plan.view.zoom, plan.patch)
 
 
+def chunks(slices: Sequence[int], scan: Scan, zoom: int) -> list[list[int]]:
+    """As many slices at a time as keep their features in the processor's cache."""
+    _, rows, columns = scan.grid.shape
+    size = int(np.clip(CHUNK_CELLS * 4 / (rows * columns * zoom**2), 1, 12))
+    return [list(slices[start : start + size]) for start in range(0, len(slices), size)]
+
+
 def window_of(scan: Scan, slices: Sequence[int], zoom: int) -> Box | None:
     """The tissue in these slices, padded to what the encoder halves evenly."""
     body = scan.body(slices)
@@ -55,8 +62,7 @@ def read_scan(
 
     Which slices are encoded together depends on the scan alone, so not even rounding tells one reader of another.
     """
-    depth, rows, columns = scan.grid.shape
-    size = int(np.clip(CHUNK_CELLS * 4 / (rows * columns * zoom**2), STRIDE - 1, 12))
+    depth = scan.grid.shape[0]
     found: dict[Reader, dict[str, list[Patch]]] = {reader: {name: [] for name in reader.names} for reader in readers}
     hits = {reader: np.full(depth, not reader.sparse_search) for reader in readers}
 
@@ -73,9 +79,9 @@ def read_scan(
                     if slices[n] % STRIDE == 0:
                         hits[reader][max(0, slices[n] - STRIDE) : slices[n] + STRIDE] = True
 
-    for slices in _chunks(range(0, depth, STRIDE), size):
+    for slices in chunks(range(0, depth, STRIDE), scan, zoom):
         visit(slices, readers)
-    for slices in _chunks([z for z in range(depth) if z % STRIDE], size):
+    for slices in chunks([z for z in range(depth) if z % STRIDE], scan, zoom):
         visit(slices, [reader for reader in readers if hits[reader][slices].any()])
     return [{name: join(pieces) for name, pieces in found[reader].items()} for reader in readers]
 
@@ -96,7 +102,3 @@ def _trim(probability: torch.Tensor, index: int, window: Box, scan: Scan) -> Pat
     box = tuple(slice(s.start + w.start, s.stop + w.start) for s, w in zip(inner, window, strict=True))
     box = intersect(box, whole(scan.grid.shape[1:]))
     return Patch((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())
-
-
-def _chunks(slices: Sequence[int], size: int) -> list[list[int]]:
-    return [list(slices[start : start + size]) for start in range(0, len(slices), size)]

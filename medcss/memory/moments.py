@@ -1,14 +1,21 @@
 """Summed feature products, from which a classifier is solved in closed form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import numpy as np
 
+RIDGE = 0.003
+"""λ, as a share of the features' mean variance."""
+THRESHOLD = 0.62
+"""Least squares shrinks a rare class's scores, so its border is drawn at this share of its own mean score."""
+
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """G = Σ w φφᵀ and Q = Σ w φyᵀ over one cohort, in which all of `structures` were annotated."""
+    """G = Σ φφᵀ and Q = Σ φyᵀ over one cohort, in which all of `structures` were annotated. φ₀ is always 1."""
 
     structures: tuple[str, ...]
     gram: np.ndarray
@@ -16,8 +23,48 @@ class Moments:
     targets: np.ndarray
     """Q: (D, structure)."""
 
+    @classmethod
+    def of(cls, structures: Sequence[str], gram: np.ndarray, targets: np.ndarray) -> Self:
+        """From the whole of G."""
+        return cls(tuple(structures), gram[_upper(len(gram))], targets)
+
     def __add__(self, other: Self) -> Self:
         if self.structures != other.structures:
             raise ValueError("only moments of the same structures add")
         gram, targets = np.add(self.gram, other.gram, dtype=float), np.add(self.targets, other.targets, dtype=float)
         return type(self)(self.structures, gram, targets)
+
+    def only(self, structures: Sequence[str]) -> Self:
+        return type(self)(tuple(structures), self.gram, self.targets[:, [*map(self.structures.index, structures)]])
+
+    def solve(self) -> tuple[np.ndarray, np.ndarray]:
+        """W = (G + λI)⁻¹Q as (D, structure), and each structure's threshold on φᵀW. Both follow from the sums alone."""
+        from scipy import linalg
+
+        weights = linalg.cho_solve((self._factor(), False), self.targets.astype(float), check_finite=False)
+        own_score = (weights * self.targets).sum(0) / np.maximum(self.targets[0], 1e-9)
+        return weights, THRESHOLD * np.clip(own_score, 0.1, 0.5 / THRESHOLD)
+
+    def leverage(self, others: Sequence[Self]) -> list[float]:
+        """The mean of φᵀ(G + λI)⁻¹φ over the samples of each of `others`. It is lower for samples that are in G."""
+        from scipy.linalg import lapack
+
+        inverse = lapack.dpotri(self._factor())[0]
+        inverse[np.diag_indices_from(inverse)] /= 2
+        packed = 2 * inverse[_upper(len(inverse))]
+        return [float(packed @ other.gram) / float(other.gram[0]) for other in others]
+
+    def _factor(self) -> np.ndarray:
+        from scipy import linalg
+
+        size = len(self.targets)
+        gram = np.zeros((size, size))
+        gram[_upper(size)] = self.gram
+        variance = np.mean(gram.diagonal() - gram[0] ** 2 / gram[0, 0])
+        gram[np.diag_indices(size)] += RIDGE * variance + 1e-5 * gram.diagonal().mean()
+        return linalg.cholesky(gram, overwrite_a=True, check_finite=False)
+
+
+@cache
+def _upper(size: int) -> np.ndarray:
+    return ~np.tri(size, k=-1, dtype=bool)

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-NORM_CLIP = 32.0
+NORM_CLIP = 64.0
 """One patient adds no larger a feature norm than this. It is fixed in advance, as differential privacy requires."""
 
 SCALARS = 4

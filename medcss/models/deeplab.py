@@ -30,7 +30,9 @@ class ASPP(nn.Module):
 
     def __init__(self, inputs: int, width: int, rates: Sequence[int], dropout: float) -> None:
         super().__init__()
-        self.branches = nn.ModuleList([conv_block(inputs, width, 1), *(conv_block(inputs, width, rate=r) for r in rates)])
+        self.branches = nn.ModuleList(
+            [conv_block(inputs, width, 1), *(conv_block(inputs, width, rate=r) for r in rates)]
+        )
         # No BatchNorm here: it would see one value a patch.
         self.pooled = nn.Sequential(nn.Conv2d(inputs, width, 1), nn.ReLU(inplace=True))
         self.project = nn.Sequential(conv_block(width * (len(rates) + 2), width, 1), nn.Dropout(dropout))
@@ -84,7 +86,9 @@ class Decoder(nn.Module):
     and so brings in the farther slices and the position.
     """
 
-    def __init__(self, model: Architecture, stages: Sequence[int], inputs: int, zoom: int, patch: Sequence[int]) -> None:
+    def __init__(
+        self, model: Architecture, stages: Sequence[int], inputs: int, zoom: int, patch: Sequence[int]
+    ) -> None:
         super().__init__()
         self.patch = patch
         stems = list(model.stem_widths)
@@ -94,7 +98,9 @@ class Decoder(nn.Module):
         )
         stems += [0] * len(stages)
         self.squeeze = conv_block(stages[-1], model.aspp_width, 1) if model.squeeze else nn.Identity()
-        self.aspp = ASPP(model.aspp_width if model.squeeze else stages[-1], model.aspp_width, model.aspp_rates, model.dropout)
+        self.aspp = ASPP(
+            model.aspp_width if model.squeeze else stages[-1], model.aspp_width, model.aspp_rates, model.dropout
+        )
         self.levels = range(model.finest_skip, model.finest_skip + len(model.decoder_widths))[::-1]
         widths = [model.aspp_width, *model.decoder_widths]
         way_up = Sum if model.skips == "sum" else Concatenate

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import re
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -49,28 +51,32 @@ def digest(tensors: dict[str, torch.Tensor]) -> str:
 
 def load_encoder(model: Architecture, weights: str) -> Encoder:
     """`weights` is "hub", "random" (the same at every site) or the path of a safetensors file."""
-    options = _options(model)
+    _check_name(model.encoder)
     if weights == "random":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return Encoder(timm.create_model(model.encoder, **options))
+            return Encoder(_create(model))
     tensors = _read(_download(model.encoder) if weights == "hub" else Path(weights))
     try:
-        body = timm.create_model(model.encoder, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors}, **options)
+        return Encoder(_create(model, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors}))
     except RuntimeError:
         raise ConfigError(f"{weights}: these are not the weights of {model.encoder}. Set model.encoder.") from None
-    return Encoder(body)
 
 
-def _options(model: Architecture) -> dict[str, object]:
-    family = model.encoder.partition(".")[0]
-    if timm.is_model(family) and family.startswith("vit_"):
-        # A transformer has one resolution throughout, so its stages are its last blocks.
-        return {"features_only": True, "out_indices": model.stages, "dynamic_img_size": True, "dynamic_img_pad": True,
-                "feature_cfg": {"norm": True}}
-    if timm.is_model(family) and family.startswith(("resnet", "resnext")) and not family.startswith("resnetv2"):
-        return {"features_only": True, "out_indices": tuple(range(model.stages)), "output_stride": model.output_stride}
-    raise ConfigError(f"model.encoder: '{model.encoder}' is no timm ResNet or ViT. Try resnet50.a1_in1k.")
+def _check_name(name: str) -> None:
+    if not re.match(r"vit_|resnet\d|resnext\d", name) or name not in {*timm.list_models(), *timm.list_pretrained()}:
+        raise ConfigError(f"model.encoder: '{name}' is no timm ResNet or ViT. Try resnet50.a1_in1k.")
+
+
+def _create(model: Architecture, **options: Any) -> nn.Module:
+    if not model.encoder.startswith("vit_"):
+        options |= {"out_indices": tuple(range(model.stages)), "output_stride": model.output_stride}
+        return timm.create_model(model.encoder, features_only=True, **options)
+    # A transformer has one resolution throughout, so its stages are its last blocks, each through the last LayerNorm.
+    options |= {"out_indices": model.stages, "dynamic_img_size": True, "dynamic_img_pad": True}
+    body = timm.create_model(model.encoder, features_only=True, **options)
+    body.norm = True  # type: ignore[assignment]
+    return body
 
 
 def _download(name: str) -> Path:
@@ -93,4 +99,6 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{path}: no readable safetensors file ({error}). Correct `weights` in config.toml.") from None
+        raise ConfigError(
+            f"{path}: no readable safetensors file ({error}). Correct `weights` in config.toml."
+        ) from None

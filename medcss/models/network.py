@@ -24,9 +24,10 @@ class Inputs:
     zoom: int
     patch: tuple[int, int]
 
-    def for_encoder(self, images: torch.Tensor) -> torch.Tensor:
-        colours = images[:, list(self.colours)].contiguous(memory_format=torch.channels_last)
-        return resize(colours, [self.zoom * n for n in images.shape[2:]])
+
+def encoder_input(images: torch.Tensor, colours: Sequence[int], zoom: int) -> torch.Tensor:
+    chosen = images[:, list(colours)].contiguous(memory_format=torch.channels_last)
+    return resize(chosen, [zoom * n for n in images.shape[2:]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +55,12 @@ class Network(nn.Module):
         self.heads.append(head)
         return head
 
+    def encode(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return self.encoder(encoder_input(images, self.inputs.colours, self.inputs.zoom))
+
     def forward(self, images: torch.Tensor, stages: list[torch.Tensor] | None = None) -> Output:
         """`stages` may come from a pass of the same frozen encoder that other networks share."""
-        if stages is None:
-            stages = self.encoder(self.inputs.for_encoder(images))
+        stages = stages or self.encode(images)
         features = self.decoder(images.contiguous(memory_format=torch.channels_last), stages)
         logits = torch.cat([head(features) for head in self.heads], dim=1)
         return Output(stages, features, resize(logits.float(), images.shape[2:]))

@@ -1,0 +1,31 @@
+"""The frozen public encoder on its device, which all `branch` and `moments` steps share."""
+
+import torch
+
+from medcss.config import Architecture, Config
+from medcss.data.plan import View
+from medcss.data.scan import POSITIONS, colour_channels, input_channels
+from medcss.models.device import Hardware
+from medcss.models.encoder import load_encoder
+from medcss.models.network import encoder_input
+from medcss.models.random_features import RandomFeatures
+
+
+class Backbone:
+    def __init__(self, config: Config, model: Architecture | None = None) -> None:
+        self.hardware = Hardware.of(config)
+        self.encoder = load_encoder(model or config.model, config.weights)
+        self.encoder.freeze(self.hardware.dtype)
+        self.hardware.place(self.encoder)
+        self._features: dict[int, RandomFeatures] = {}
+
+    @torch.no_grad()
+    def encode(self, images: torch.Tensor, view: View) -> list[torch.Tensor]:
+        with self.hardware.autocast():
+            return self.encoder(encoder_input(images, colour_channels(view), view.zoom))
+
+    def random_features(self, view: View) -> RandomFeatures:
+        if view.channels not in self._features:
+            intensities = input_channels(view) - POSITIONS
+            self._features[view.channels] = RandomFeatures(self.encoder.widths, intensities, POSITIONS, self.hardware)
+        return self._features[view.channels]

@@ -1,0 +1,53 @@
+"""What a structure looks like to the public encoder, and whether a mask looks like a stored prototype."""
+
+import torch
+from torch.nn import functional
+
+from medcss.data.intensity import hounsfield_channels
+from medcss.data.plan import View
+from medcss.data.scan import Scan
+from medcss.engine.backbone import Backbone
+from medcss.engine.inference import window_of
+from medcss.io.volume import Labels, Mask, Volume
+from medcss.memory.prototype import Prototype
+
+SLICES = 6
+CELLS = 512
+
+
+class Describer:
+    """Describes masks on one scan.
+
+    Its view is fixed. So one patient's description does not depend on the other patients, as differential privacy
+    requires, and prototypes from different plans can be compared and merged.
+    """
+
+    def __init__(self, image: Volume, backbone: Backbone) -> None:
+        first = Volume(image.array[:1], image.affine, image.modality if len(image.array) == 1 else None)
+        hounsfield = hounsfield_channels(first)
+        self.view = View(
+            modality="OT", channels=1, hounsfield=hounsfield, slice_axis=2, slice_mm=2.5, pixel_mm=2, zoom=1
+        )
+        self.scan, self.backbone = Scan.of(first, self.view), backbone
+
+    def describe(self, mask: Mask) -> Prototype | None:
+        """The encoder's deepest features over the mask, as one patient. None if the mask is off the body."""
+        scan = self.scan.with_labels(Labels({"": mask}))
+        target = scan.targets[""]
+        if not target.values.numel():
+            return None
+        slices = (target.box[0].start + _quantiles(target.values.float().sum((1, 2)), SLICES)).tolist()
+        if not (window := window_of(scan, slices, self.view.zoom)):
+            return None
+        deepest = self.backbone.encode(scan.inputs(slices, window).to(self.backbone.hardware.device), self.view)[-1]
+        shares = torch.stack([scan.labels([""], index, window)[:1] for index in slices])
+        shares = functional.adaptive_avg_pool2d(shares, deepest.shape[2:])
+        shares /= shares.sum((2, 3), keepdim=True).clamp_min(1e-9)
+        features = deepest.movedim(1, -1).flatten(0, 2).float().cpu()[_quantiles(shares.flatten(), CELLS)]
+        return Prototype.of(features.numpy()).as_one_patient()
+
+
+def _quantiles(mass: torch.Tensor, count: int) -> torch.Tensor:
+    """`count` indices, spread evenly over the mass."""
+    total = mass.double().cumsum(0)
+    return torch.searchsorted(total, (torch.arange(count) + 0.5) / count * total[-1])

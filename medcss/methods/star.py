@@ -1,0 +1,169 @@
+"""STAR (Chen et al., NeurIPS 2023): replay old classes from their statistics, and hold their features in place.
+
+Where the printed equations and the released code differ, this follows the code. docs/methods.md lists each case.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch.nn import functional
+
+from medcss.data.batch import Batch
+from medcss.memory.prototype import Prototype
+from medcss.memory.statistics import Statistics
+from medcss.methods.base import Method
+from medcss.methods.losses import bce, cells, on_grid, soft_dice
+from medcss.models.deeplab import resize
+
+TEACHER_LOGIT = 0.5
+"""The teacher sees an old class where its raw logit, not its probability, passes this."""
+BACKGROUND_PER_CLASS = 0.01
+BACKGROUND_SEEN = 0.5
+"""The overlapped setting's priors: the share of earlier background that each new class took, and the share of the
+present background that was counted before."""
+
+
+def mbce(
+    image: torch.Tensor,
+    replayed: torch.Tensor,
+    repeated: torch.Tensor,
+    background: torch.Tensor,
+    repetition: float,
+) -> torch.Tensor:
+    """Eq. 9, Σ_c (ℓ_img + w_rep·ℓ_rep + w_bg·ℓ_bg) / (1 + w_rep + w_bg), in sums, so that empty sets need no care.
+
+    `image` is ℓ_img by class. `replayed` (n, class) and `repeated` (B, class, h, w) are the new heads' logits for the
+    replayed samples and for the feature cells, of which `background` marks those to repeat.
+    """
+    count = repeated[:, 0].numel()
+    negatives = functional.softplus(replayed).sum(0)
+    negatives = negatives + repetition * (functional.softplus(repeated) * background).sum((0, 2, 3))
+    weight = len(replayed) + repetition * background.sum((0, 2, 3))
+    return ((image * count + negatives) / (count + weight)).sum()
+
+
+def ocfm(features: torch.Tensor, teacher: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Eq. 10-11, old-class feature maintaining: the mean squared drift within `mask`, or 0 if that is empty."""
+    drift = (features - teacher).square().mean(1, keepdim=True)
+    return (drift * mask).sum() / mask.sum().clamp_min(1e-6)
+
+
+def sad(features: torch.Tensor, targets: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Eq. 12, similarity-aware discrimination, with the reciprocal of each new centre's distance to its nearest
+    old prototype. A class that the batch lacks adds a constant 1."""
+    centres = functional.normalize(cells(targets).T @ functional.normalize(cells(features), dim=1), dim=1)
+    distances = torch.linalg.vector_norm(centres[:, None] - old, dim=2)
+    return distances.amin(1).clamp_min(1e-3).reciprocal().mean()
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Feature cells an epoch, by old class and for the background."""
+
+    classes: Mapping[str, float]
+    background: float
+
+
+def correct_counts(stored: Counts, seen: Counts, new: int, *, overlapped: bool) -> tuple[Counts, Counts]:
+    """What to make up for in each epoch, and what to store, given what the teacher has `seen` in the new data."""
+    if not overlapped:
+        pooled = {name: count + seen.classes[name] for name, count in stored.classes.items()}
+        return stored, Counts(pooled, stored.background + seen.background)
+    background = stored.background * (1 - BACKGROUND_PER_CLASS * new)
+    missing = {name: max(0.0, count - seen.classes[name]) for name, count in stored.classes.items()}
+    return (
+        Counts(missing, max(0.0, background - BACKGROUND_SEEN * seen.background)),
+        Counts(stored.classes, background + (1 - BACKGROUND_SEEN) * seen.background),
+    )
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Eq. 7: features drawn around old prototypes, with a length drawn for each channel."""
+
+    rates: torch.Tensor
+    """Samples an iteration, by class. They stay on the CPU, since they decide a shape."""
+    directions: torch.Tensor
+    spreads: torch.Tensor
+    norms: torch.Tensor
+    """(class, 2): mean and standard deviation."""
+
+    @classmethod
+    def of(cls, prototypes: Mapping[str, Prototype], rates: Mapping[str, float], device: torch.device) -> Self:
+        def stack(rows: list) -> torch.Tensor:
+            return torch.stack([torch.as_tensor(row) for row in rows]).to(device, torch.float32)
+
+        return cls(
+            torch.tensor([rates[name] for name in prototypes]),
+            stack([p.direction for p in prototypes.values()]),
+            stack([p.spread for p in prototypes.values()]),
+            stack([[p.norm_mean, p.norm_std] for p in prototypes.values()]),
+        )
+
+    def draw(self) -> torch.Tensor:
+        # Rounding at random, and not down, replays a lesion of under one cell an iteration too.
+        which = torch.repeat_interleave((self.rates + torch.rand_like(self.rates)).long()).to(self.norms.device)
+        direction, (mean, deviation) = self.directions[which], self.norms[which].split(1, dim=1)
+        length = mean + deviation * torch.randn_like(direction)
+        return (direction + self.spreads[which] * torch.randn_like(direction)) * length
+
+
+class Star(Method):
+    replay: Replay
+    repetition: float
+    kept = Counts({}, 0)
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        if not self.teacher:
+            return
+        lesson, settings = self.lesson, self.config.star
+        counts = []
+        for batch in lesson.epoch():
+            taught = self.teacher(batch.images)
+            classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
+            said = on_grid(classes, taught.features).argmax(1).flatten()
+            unlabelled = on_grid(batch.unlabelled, taught.features).flatten()
+            counts.append(said.bincount(unlabelled, minlength=len(lesson.old) + 1))
+        *classes_seen, background = torch.stack(counts).sum(0).tolist()
+        seen = Counts(dict(zip(lesson.old, classes_seen, strict=True)), background)
+        stored = Counts({name: p.count for name, p in lesson.memory.prototypes.items()}, lesson.memory.background)
+        missing, self.kept = correct_counts(stored, seen, len(lesson.new), overlapped=lesson.overlapped)
+        rates = {name: settings.replay * count / len(counts) for name, count in missing.classes.items()}
+        self.replay = Replay.of(lesson.memory.prototypes, rates, lesson.hardware.device)
+        self.repetition = settings.background_repetition * missing.background / max(background, 1)
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        settings, head, output = self.config.star, self.network.heads[-1], self.network(batch.images)
+        logits, known = output.logits[:, len(self.lesson.old) :], batch.known
+        image = bce(logits, batch.targets, known, settings.positive_weight)
+        if weight := self.config.training.dice_weight:
+            image = image + weight * soft_dice(logits.sigmoid(), batch.targets, known)
+        if not self.teacher:
+            return image.sum()
+        with torch.no_grad():
+            taught = self.teacher(batch.images)
+        features, old = output.features.float(), taught.logits.amax(1, keepdim=True) > TEACHER_LOGIT
+        background = on_grid(batch.unlabelled * ~old, features) * batch.annotated
+        replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()
+        total = mbce(image, replayed, head(output.features).float(), background, self.repetition)
+        held = resize(batch.unlabelled * old, features.shape[2:])
+        total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), held)
+        if settings.background_ocfm_weight:
+            total = total + settings.background_ocfm_weight * ocfm(
+                features, taught.features.float(), on_grid(batch.unlabelled * ~old, features)
+            )
+        with torch.autocast(features.device.type, enabled=False):
+            apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.directions)
+        return total + settings.sad_weight * apart
+
+    def remember(self) -> Statistics:
+        background, prototypes = 0.0, {}
+        for count, classes in self.class_features(lambda output: output.features):
+            background += count
+            for name, found in zip(self.lesson.new, map(Prototype.of, classes), strict=True):
+                prototypes[name] = prototypes[name] + found if name in prototypes else found
+        old = {name: p.with_count(self.kept.classes[name]) for name, p in self.lesson.memory.prototypes.items()}
+        return Statistics(old | prototypes, background=self.kept.background if self.teacher else background)
