@@ -10,6 +10,7 @@ import torch
 
 from medcss.config import Training
 from medcss.data.batch import Batch
+from medcss.engine.distributed import Ranks
 from medcss.errors import TrainingError
 from medcss.methods.base import Method
 
@@ -32,27 +33,35 @@ class Budget:
 
 
 def train(method: Method, batches: Iterable[Batch], budget: Budget, report: Callable[[float], None]) -> int:
-    """Train until the budget is spent, reporting the share that is. Returns the number of iterations."""
-    training, hardware = method.config.training, method.lesson.hardware
+    """Train until the budget is spent, reporting the share that is. Returns the number of iterations.
+
+    An iteration is one update, from `training.accumulate` batches of each rank. All ranks start from the first one's
+    weights, go by its clock, and end with its BatchNorm statistics.
+    """
+    training, hardware, ranks = method.config.training, method.lesson.hardware, Ranks.current()
+    ranks.follow_first(method.network.state_dict().values())
     optimiser = _optimiser(method.start_training(), training)
     peaks = [group["lr"] for group in optimiser.param_groups]
     stream, started = iter(batches), time.monotonic()
     total = torch.zeros((), device=hardware.device)
     for iteration in itertools.count():
-        if (spent := budget.spent(iteration, started)) >= 1:
+        if (spent := ranks.broadcast(budget.spent(iteration, started))) >= 1:
             break
         for group, peak in zip(optimiser.param_groups, peaks, strict=True):
             group["lr"] = peak * schedule(spent, training.warmup)
-        with hardware.autocast():
-            loss = method.loss(next(stream))
-        loss.backward()
+        for _ in range(training.accumulate):
+            with hardware.autocast():
+                loss = method.loss(next(stream)) / training.accumulate
+            loss.backward()
+            total += loss.detach()
+        ranks.average([p.grad for group in optimiser.param_groups for p in group["params"] if p.grad is not None])
         optimiser.step()
         optimiser.zero_grad()
-        total += loss.detach()
         if iteration % CHECK_EVERY == 0:
-            _require_finite(total)
+            _require_finite(ranks.sum(total.clone()))
         report(spent)
-    _require_finite(total, *method.network.parameters())
+    _require_finite(ranks.sum(total), *method.network.parameters())
+    ranks.follow_first(method.network.buffers())
     method.network.eval()
     return iteration
 

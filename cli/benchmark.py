@@ -1,0 +1,5 @@
+"""The papers' experiments: `benchmark`."""
+
+import typer
+
+app = typer.Typer()
