@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,13 +33,32 @@ def say(text: object, *, style: str | None = None, console: Console = out) -> No
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(title=plain(title), title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD)
     for name in header:
         table.add_column(plain(name), overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
+    say(title, style="bold")
     # A pipe has no width to fit, and a folded cell cannot be searched for.
     (out if out.is_terminal else Console(markup=False, emoji=False, highlight=False, width=1000)).print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """One bar for whatever is going on, with the time left for that. A pipe gets none."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    name = TextColumn("{task.description}", markup=False)
+    columns = (name, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left"))
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal, refresh_per_second=2) as bar:
+        task = bar.add_task("Starting", total=1)
+
+        def report(activity: str, done: float) -> None:
+            if activity != bar.tasks[task].description:
+                bar.reset(task, description=activity)
+            bar.update(task, completed=done)
+
+        yield report
 
 
 def print_json(report: object) -> None:

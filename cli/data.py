@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A data set's folder, or one datalist.")]
 Structures = Annotated[
     str | None,
     typer.Option(metavar="A,B", help="Only these. For label maps without names, give values: liver=1,spleen=2."),
@@ -23,7 +24,7 @@ ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A config 
 
 @app.command()
 def check(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A data set's folder, or one datalist.")],
+    data: Data,
     structures: Structures = None,
     overlay: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw every case on one sheet.")] = None,
     config: ConfigFile = None,

@@ -3,12 +3,13 @@
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from medcss.errors import MedcssError
 
-from . import data, privacy
+from . import benchmark, data, privacy, site
 from .console import err, say
 
 app = typer.Typer(
@@ -17,8 +18,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (data, privacy):
+for module in (site, data, privacy, benchmark):
     app.add_typer(module.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"medcss {version('medcss')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 class Notices(logging.Handler):

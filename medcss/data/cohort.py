@@ -1,27 +1,37 @@
 """A cohort's scans, cached in memory up to a limit and never on disk."""
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from medcss.data.scan import Scan
 
 CACHE_BYTES = 5 << 29
 
 
+@dataclass(frozen=True, eq=False)
+class Entry:
+    scan: Scan
+    reload: Callable[[], Scan]
+
+
 class Cohort:
-    def __init__(self, size: int, load: Callable[[int], Scan], *, limit: int = CACHE_BYTES) -> None:
-        self._size, self._load, self._limit = size, load, limit
-        self._cache: dict[int, Scan] = {}
+    """Scans that do not fit wait in a queue, and are read again when their turn comes."""
 
-    def __len__(self) -> int:
-        return self._size
+    def __init__(self) -> None:
+        self._held: deque[Entry] = deque()
+        self._waiting: deque[Callable[[], Scan]] = deque()
 
-    def __getitem__(self, index: int) -> Scan:
-        if index not in self._cache:
-            self._cache[index] = self._load(index)
-            while len(self._cache) > 1 and sum(scan.nbytes for scan in self._cache.values()) > self._limit:
-                del self._cache[next(iter(self._cache))]
-        return self._cache[index]
+    def add(self, scan: Scan, reload: Callable[[], Scan]) -> None:
+        self._held.append(Entry(scan, reload))
+        while len(self._held) > 1 and sum(entry.scan.nbytes for entry in self._held) > CACHE_BYTES:
+            self._waiting.append(self._held.popleft().reload)
 
-    def resident(self) -> list[int]:
-        """The scans that are at hand, oldest first."""
-        return list(self._cache)
+    def at_hand(self) -> list[Scan]:
+        return [entry.scan for entry in self._held]
+
+    def rotate(self) -> None:
+        """Let the scan that has waited longest take the place of the oldest."""
+        if self._waiting:
+            reload = self._waiting.popleft()
+            self.add(reload(), reload)

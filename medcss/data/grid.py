@@ -1,5 +1,6 @@
 """The way from a scan's own grid to a step's, and exactly back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -84,12 +85,13 @@ class Grid:
         patch = Patch(relative(shared, self.crop), values if floor is None else values.clamp_min_(floor))
         return resample(patch, sizes(self.crop), self.shape)
 
-    def leave(self, patch: Patch) -> tuple[Box, np.ndarray]:
+    def leave(self, patch: Patch) -> Patch:
         """Bring values back to a box of the scan."""
         patch = resample(patch, self.shape, sizes(self.crop))
-        box = [slice(s.start + c.start, s.stop + c.start) for s, c in zip(patch.box, self.crop, strict=True)]
+        box = shifted(patch.box, self.crop)
         unordered = tuple(box[axis] for axis in np.argsort(self.axes.order))
-        return self.axes.flip_box(unordered, self.source_shape), self.axes.undo(patch.values.numpy())
+        values = torch.from_numpy(self.axes.undo(patch.values.numpy()).copy())
+        return Patch(self.axes.flip_box(unordered, self.source_shape), values)
 
 
 def resample(patch: Patch, old: tuple[int, ...], new: tuple[int, ...]) -> Patch:
@@ -127,5 +129,16 @@ def relative(inner: Box, outer: Box) -> Box:
     return tuple(slice(s.start - t.start, s.stop - t.start) for s, t in zip(inner, outer, strict=True))
 
 
+def shifted(inner: Box, outer: Box) -> Box:
+    """The inverse of `relative`."""
+    return tuple(slice(s.start + t.start, s.stop + t.start) for s, t in zip(inner, outer, strict=True))
+
+
 def grow(box: Box, margins: tuple[int, ...], shape: tuple[int, ...]) -> Box:
     return intersect(tuple(slice(s.start - m, s.stop + m) for s, m in zip(box, margins, strict=True)), whole(shape))
+
+
+def hull(boxes: Sequence[Box]) -> Box:
+    """The smallest box that holds all of them."""
+    filled = [box for box in boxes if all(sizes(box))] or [whole((0, 0, 0))]
+    return tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*filled, strict=True))

@@ -25,7 +25,9 @@ SWAP_EVERY = 25
 
 
 class Sampler:
-    def __init__(self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: Sequence[int], device: torch.device
+    ) -> None:
         self.cohort, self.names, self.plan, self.device = cohort, names, plan, device
         self.random = np.random.default_rng(seed)
         self.inputs = input_channels(plan.view)
@@ -34,15 +36,10 @@ class Sampler:
         self.augment.set_random_state(int(self.random.integers(1 << 31)))
 
     def __iter__(self) -> Iterator[Batch]:
-        for index in range(len(self.cohort)):
-            self.cohort[index]
-            if len(self.cohort.resident()) <= index:
-                break
         for iteration in itertools.count(1):
-            resident = self.cohort.resident()
-            yield self._batch([self.cohort[index] for index in resident])
-            if len(resident) < len(self.cohort) and iteration % SWAP_EVERY == 0:
-                self.cohort[(resident[-1] + 1) % len(self.cohort)]
+            yield self._batch(self.cohort.at_hand())
+            if iteration % SWAP_EVERY == 0:
+                self.cohort.rotate()
 
     def _batch(self, scans: Sequence[Scan]) -> Batch:
         # Drawing the structure first gives a rarely annotated one as many patches as the others.

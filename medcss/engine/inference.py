@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from medcss.data.grid import Patch, grow, intersect, relative, sizes, whole
+from medcss.data.grid import Patch, grow, hull, intersect, relative, shifted, sizes, whole
 from medcss.data.plan import Plan
 from medcss.data.scan import MARGIN_PIXELS, Scan, colour_channels, input_channels
 from medcss.io.volume import Box, bounding_box
@@ -88,8 +88,7 @@ def read_scan(
 
 def join(patches: Sequence[Patch], weights: Sequence[float] | None = None) -> Patch:
     """The weighted sum of patches."""
-    filled = [patch.box for patch in patches if patch.values.numel()] or [(slice(0, 0),) * 3]
-    box = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*filled, strict=True))
+    box = hull([patch.box for patch in patches])
     values = torch.zeros(sizes(box))
     for patch, weight in zip(patches, weights or [1] * len(patches), strict=True):
         if patch.values.numel():
@@ -99,6 +98,5 @@ def join(patches: Sequence[Patch], weights: Sequence[float] | None = None) -> Pa
 
 def _trim(probability: torch.Tensor, index: int, window: Box, scan: Scan) -> Patch:
     inner = grow(bounding_box((probability > FAINT).numpy()), (1, 1), sizes(window))
-    box = tuple(slice(s.start + w.start, s.stop + w.start) for s, w in zip(inner, window, strict=True))
-    box = intersect(box, whole(scan.grid.shape[1:]))
+    box = intersect(shifted(inner, window), whole(scan.grid.shape[1:]))
     return Patch((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())

@@ -13,6 +13,10 @@ from medcss.memory.prototype import Prototype
 
 SLICES = 6
 CELLS = 512
+TOLERANCE = 6.0
+"""A mask is unlike a prototype if its squared distance passes this many times the variance between patients."""
+LEAST_TOLERANCE = 0.05
+"""A few patients, or very similar ones, understate how much others may differ."""
 
 
 class Describer:
@@ -45,6 +49,11 @@ class Describer:
         shares /= shares.sum((2, 3), keepdim=True).clamp_min(1e-9)
         features = deepest.movedim(1, -1).flatten(0, 2).float().cpu()[_quantiles(shares.flatten(), CELLS)]
         return Prototype.of(features.numpy()).as_one_patient()
+
+
+def is_alike(found: Prototype, stored: Prototype) -> bool:
+    distance = float(((found.mean - stored.mean) ** 2).sum())
+    return distance <= max(TOLERANCE * stored.patient_variance, LEAST_TOLERANCE * (1 + 1 / stored.count))
 
 
 def _quantiles(mass: torch.Tensor, count: int) -> torch.Tensor:

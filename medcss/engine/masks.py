@@ -1,15 +1,18 @@
 """From probabilities on a step's grid to a mask on the scan's own."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy import ndimage
 
-from medcss.data.grid import Grid, Patch
+from medcss.data.grid import Patch, grow, shifted
 from medcss.io.volume import Mask, bounding_box
 
 STRAY = 0.2
 """Of a structure that comes in one piece, a second piece counts only above this share of the first."""
+TRIES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,16 +21,25 @@ class Finding:
     confidence: np.ndarray
     """Probabilities, with the shape of the mask's box."""
 
+    @classmethod
+    def of(cls, probability: Patch, shape: tuple[int, ...]) -> Self:
+        values = probability.values.numpy()
+        inner = bounding_box(values > 0.5)
+        return cls(Mask(shape, shifted(inner, probability.box), values[inner] > 0.5), values[inner].astype(np.float16))
 
-def to_finding(probability: Patch, grid: Grid, *, single: bool) -> Finding:
-    values = probability.values
-    if single and values.numel():
-        pieces, _ = ndimage.label((values > 0.5).numpy(), np.ones((3, 3, 3)))
-        size = np.bincount(pieces.ravel())
-        stray = size < STRAY * size[1:].max(initial=0)
-        stray[0] = False
-        values = values * values.new_tensor(~stray[pieces])
-    box, confidence = grid.leave(Patch(probability.box, values))
-    inner = bounding_box(confidence > 0.5)
-    box = tuple(slice(s.start + b.start, s.stop + b.start) for s, b in zip(inner, box, strict=True))
-    return Finding(Mask(grid.source_shape, box, confidence[inner] > 0.5), confidence[inner].astype(np.float16))
+
+def candidates(probability: Patch, *, single: bool) -> Iterator[Patch]:
+    """Readings of the probabilities, likeliest first: for a one-piece structure, each large piece without its strays."""
+    if not (above := (probability.values > 0.5).numpy()).any():
+        return
+    if not single:
+        yield probability
+        return
+    pieces, _ = ndimage.label(above, np.ones((3, 3, 3)))
+    mass = np.bincount(pieces[above], probability.values.numpy()[above] - 0.5)
+    for main in np.sort(mass[1:])[::-1][:TRIES]:
+        kept = (mass <= main) & (mass >= STRAY * main)
+        kept[0] = True
+        inner = grow(bounding_box(kept[pieces] & above), (1, 1, 1), above.shape)
+        values = probability.values[inner] * probability.values.new_tensor(kept[pieces[inner]])
+        yield Patch(shifted(inner, probability.box), values)

@@ -20,11 +20,11 @@ from medcss.errors import ConfigError
 class Encoder(nn.Module):
     """Three channels in; feature maps out, finest first."""
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: nn.Module, output_stride: int) -> None:
         super().__init__()
         self.body = body
         self.widths: list[int] = body.feature_info.channels()  # type: ignore[operator, union-attr]
-        self.digest = digest(body.state_dict())
+        self.digest = digest(body.state_dict(), output_stride)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         return list(self.body(images))
@@ -40,8 +40,9 @@ class Encoder(nn.Module):
         self.to(dtype)
 
 
-def digest(tensors: dict[str, torch.Tensor]) -> str:
-    sha = hashlib.sha256()
+def digest(tensors: dict[str, torch.Tensor], output_stride: int) -> str:
+    """A hash of all that decides the encoder's features."""
+    sha = hashlib.sha256(str(output_stride).encode())
     for name, tensor in sorted(tensors.items()):
         if tensor.is_floating_point():
             sha.update(name.encode())
@@ -55,12 +56,13 @@ def load_encoder(model: Architecture, weights: str) -> Encoder:
     if weights == "random":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return Encoder(_create(model))
+            return Encoder(_create(model), model.output_stride)
     tensors = _read(_download(model.encoder) if weights == "hub" else Path(weights))
     try:
-        return Encoder(_create(model, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors}))
+        body = _create(model, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors})
     except RuntimeError:
         raise ConfigError(f"{weights}: these are not the weights of {model.encoder}. Set model.encoder.") from None
+    return Encoder(body, model.output_stride)
 
 
 def _check_name(name: str) -> None:

@@ -8,11 +8,13 @@ from medcss.config import FROZEN_METHODS, Architecture
 from medcss.data.plan import Plan
 from medcss.records import Record
 
+MAX_NAME_LENGTH = 128
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Structure(Record):
-    name: str = Field(min_length=1, max_length=128)
+    name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
     patients: PositiveInt
     """Patients in whom it was found: those behind its prototype."""
     single: bool
@@ -33,7 +35,7 @@ class Leakage(Record):
 class StepRecord(Record):
     id: str = Field(pattern=r"^[0-9a-f]{32}$")
     """Random, and the same at every site that imports the step."""
-    method: Literal["branch", "moments", "star", "pmcd"]
+    method: str = Field(pattern=r"^[a-z][a-z_-]{0,23}$")
     structures: tuple[Structure, ...]
     plan: Plan
     model: Architecture

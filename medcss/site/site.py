@@ -1,44 +1,128 @@
-"""The Python API: one class, with a method for each command."""
+"""The Python API: one class, with a method for each command. Each imports what it needs only when it is called."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from medcss.config import load_config
+from medcss.engine.allowance import Allowance, Progress, silent
+from medcss.site.status import Status, StepSummary
 from medcss.site.store import Store
 
+if TYPE_CHECKING:
+    from medcss.io.volume import Segmentation, Volume
+    from medcss.io.write import Format
+    from medcss.privacy.findings import Audit
+    from medcss.site.evaluation import Evaluation
+    from medcss.site.exporting import Export
+    from medcss.site.importing import Import
+    from medcss.site.prediction import Prediction
+    from medcss.site.removal import Removal
+
 AnyPath = str | PathLike[str]
+Names = str | Sequence[str] | None
 
 
 class Site:
+    """A folder that holds one hospital's segmenter. What a user can put right raises a `MedcssError`."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
 
     @classmethod
     def create(cls, path: AnyPath, *, method: str | None = None, config: AnyPath | None = None) -> Self:
+        """Make an empty site. `method` is "branch" (the default), "moments", "star" or "pmcd"."""
         return cls(Store.create(Path(path), load_config(method, Path(config) if config else None)))
 
     @classmethod
     def open(cls, path: AnyPath) -> Self:
         return cls(Store.open(Path(path)))
 
-    def export(self, file: AnyPath, **options: Any) -> Any:
-        from medcss.site.exchange import export_bundle
+    def add(
+        self,
+        data: AnyPath,
+        structures: Names = None,
+        *,
+        minutes: float | None = None,
+        iterations: int | None = None,
+        seed: int = 0,
+        progress: Progress = silent,
+    ) -> StepSummary | None:
+        """Learn structures as a new step. `minutes` bounds the whole call; with `iterations`, a seed repeats exactly.
 
-        return export_bundle(self.store, Path(file), **options)
+        It returns None only under `torchrun`, on the ranks other than the first.
+        """
+        allowance = Allowance(minutes, iterations)
+        from medcss.site.adding import add_step
 
-    def import_bundles(self, files: Sequence[AnyPath], *, sender: str | None = None) -> Any:
-        from medcss.site.exchange import import_bundles
+        step = add_step(self.store, Path(data), structures, allowance, seed, progress)
+        return StepSummary.of(step) if step else None
 
-        return import_bundles(self.store, [Path(f) for f in files], sender=sender, encoder_hash=self._encoder_hash)
+    def predict(
+        self,
+        source: AnyPath,
+        output: AnyPath,
+        *,
+        format: Format = "nifti",
+        separate: bool = False,
+        overlay: bool = False,
+        progress: Progress = silent,
+    ) -> Prediction:
+        """Segment a scan, a folder or a datalist into the folder `output`. Bad cases are listed under `failures`."""
+        from medcss.site.prediction import predict
 
-    def remove(self, step: int, *, cascade: bool = False) -> Any:
+        return predict(
+            self.store, Path(source), Path(output), format=format, separate=separate, overlay=overlay, progress=progress
+        )
+
+    def segment(self, image: Volume) -> Segmentation:
+        """Segment a volume that is in memory, and write nothing."""
+        from medcss.site.prediction import segment
+
+        return segment(self.store, image)
+
+    def evaluate(
+        self,
+        data: AnyPath,
+        structures: Names = None,
+        *,
+        tolerance_mm: float = 2.0,
+        csv: AnyPath | None = None,
+        progress: Progress = silent,
+    ) -> Evaluation:
+        """Score the site on labelled scans. It keeps the mean Dice after each step for `status`."""
+        from medcss.site.evaluation import evaluate
+
+        return evaluate(self.store, Path(data), structures, tolerance_mm, Path(csv) if csv else None, progress)
+
+    def status(self) -> Status:
+        return Status.of(self.store)
+
+    def remove(self, step: int, *, cascade: bool = False) -> Removal:
+        """Erase a step. With `star` and `pmcd` the later steps must go too, and `cascade` agrees to that."""
         from medcss.site.removal import remove_step
 
         return remove_step(self.store, step, cascade=cascade)
 
-    def audit(self) -> Any:
+    def export(
+        self, file: AnyPath, *, recipient: str | None = None, public: bool = False, epsilon: float | None = None
+    ) -> Export:
+        """Write a signed bundle of statistics: encrypted to `recipient` or to this user, or else `public` and noisy."""
+        from medcss.site.exporting import export_bundle
+
+        return export_bundle(self.store, Path(file), recipient=recipient, public=public, epsilon=epsilon)
+
+    def import_bundles(self, files: Sequence[AnyPath], *, sender: str | None = None) -> Import:
+        """Add the steps of bundles that were signed by `sender`, by this user, or by a sender in the policy."""
+        from medcss.site.importing import import_bundles
+
+        return import_bundles(self.store, [*map(Path, files)], sender=sender, encoder_hash=self._encoder_hash)
+
+    def audit(self) -> Audit:
+        """List and check everything in the site's folder, from the bytes on disk."""
         from medcss.privacy.audit import audit
 
         return audit(self.store.path)

@@ -116,10 +116,15 @@ class Store:
         return tuple(Step(self.path, stored) for stored in self.index.steps)
 
     @property
+    def usable_steps(self) -> tuple[Step, ...]:
+        """Those that can segment, which a noisy public step cannot."""
+        return tuple(step for step in self.steps if not step.public)
+
+    @property
     def values(self) -> dict[str, int]:
         """The output value of each structure that the site can segment, under its earliest spelling."""
         value_of = {name: value for value, name in enumerate(self.index.names, 1)}
-        names = [name for step in reversed(self.steps) if not step.public for name in step.record.names]
+        names = [name for step in reversed(self.usable_steps) for name in step.record.names]
         spelling = {value_of[fold(name)]: name for name in names}
         return {spelling[value]: value for value in sorted(spelling)}
 

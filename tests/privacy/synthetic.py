@@ -11,7 +11,7 @@ from medcss.memory.moments import Moments
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.privacy.schema import Leakage, StepRecord, Structure
-from medcss.site.exchange import import_bundles
+from medcss.site.importing import import_bundles
 
 ENCODER = "e" * 64
 PLAN = Plan(view=View(modality="CT", channels=1, slice_axis=2, slice_mm=3, pixel_mm=1), patch=(64, 64), batch=8)

@@ -1,0 +1,225 @@
+"""One step, from a data set to what is kept of it. Nothing here touches the disk but to read scans."""
+
+import itertools
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from medcss.config import FROZEN_METHODS, Config
+from medcss.data.cohort import Cohort
+from medcss.data.intensity import mismatch
+from medcss.data.plan import Plan
+from medcss.data.sampler import Sampler
+from medcss.data.scan import Scan
+from medcss.data.split import hold_out
+from medcss.data.survey import Survey, is_single, make_plan
+from medcss.engine.allowance import Allowance, Progress, silent
+from medcss.engine.backbone import Backbone
+from medcss.engine.distributed import Ranks
+from medcss.engine.inference import network_inputs
+from medcss.engine.loop import Budget, train
+from medcss.engine.recording import Recorder, same_cohort
+from medcss.engine.review import Review
+from medcss.engine.sources import require_encoder
+from medcss.engine.steps import Learned, Step, shared_network, weights_of
+from medcss.errors import DataError, TrainingError
+from medcss.io.check import check_dataset
+from medcss.io.dataset import Case, Dataset
+from medcss.io.volume import Labels, Volume
+from medcss.memory.statistics import Statistics
+from medcss.methods.base import Lesson, Method
+from medcss.methods.registry import METHODS
+from medcss.models.device import Hardware
+from medcss.models.encoder import load_encoder
+from medcss.models.network import Network
+from medcss.privacy.schema import StepRecord, Structure
+
+DEFAULT_ITERATIONS = {"cpu": 3000, "cuda": 10000}
+"""For one structure. It grows with the square root of their number."""
+EPOCH_BATCHES = (8, 24)
+"""Patches have no natural epoch. One batch a patient, within these bounds, makes counts follow a cohort's size."""
+LEAST_TRAINING_SECONDS = 1.0
+
+
+def learn(
+    config: Config,
+    dataset: Dataset,
+    earlier: Sequence[Step],
+    allowance: Allowance,
+    *,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Learned | None:
+    """Learn the data set's structures. Under `torchrun`, ranks other than the first only train, and return None."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            return Learner(config, dataset, earlier, allowance, seed, progress).run()
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise TrainingError(
+            "out of memory, so nothing was stored. In the site's config.toml, lower plan.batch or plan.patch, or raise"
+            " plan.pixel_mm."
+        ) from None
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        earlier: Sequence[Step],
+        allowance: Allowance,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self.config, self.dataset, self.earlier = config, dataset, earlier
+        self.allowance, self.seed, self.progress = allowance, seed, progress
+        self.ranks, self.names = Ranks.current(), dataset.structures
+        self.hardware = Hardware.of(config)
+        self.shared = earlier if config.method not in FROZEN_METHODS else ()
+        """The steps whose network this one goes on training."""
+        self.surveys = self._check()
+        self.plan = self._plan()
+        self.labelled: dict[str, set[str]] = {}
+        for case, survey in self.surveys.items():
+            self.labelled.setdefault(case.patient, set()).update(survey.shapes)
+        self.held_out = hold_out(self.labelled, config.training.held_out, seed)
+
+    def run(self) -> Learned | None:
+        backbone = recorder = method = None
+        if self.config.method in FROZEN_METHODS:
+            backbone = Backbone(self.config)
+            for step in self.earlier:
+                require_encoder(step, backbone)
+            recorder = Recorder(self.dataset, self.plan.view, backbone) if self.ranks.first else None
+        cohort, review = self._read(recorder)
+        statistics = self._new_statistics(recorder) if recorder else Statistics()
+        leakage = recorder.leakage() if recorder else []
+        iterations, trained = 0, {}
+        if self.config.method in METHODS:
+            method, iterations = self._train(cohort, review, backbone)
+        if not self.ranks.first:
+            return None
+        self.progress("Scoring", 0)
+        if method:
+            with self.hardware.autocast():
+                statistics = statistics if recorder else method.remember()
+            trained = weights_of(method.network, with_encoder=method.trains_encoder)
+            leakage += review.weight_leakage(method)
+        record = self._record((backbone or method.network).encoder.digest, iterations)  # type: ignore[union-attr]
+        unseen = Learned(record, recorder.statistics(with_held_out=False) if recorder else statistics, trained)
+        dice, agreement = review.score(unseen, self.shared, backbone)
+        results = {"dice": dice, "agreement": agreement, "leakage": tuple(leakage)}
+        return Learned(
+            record.model_copy(update=results | {"seconds": round(self.allowance.elapsed, 1)}), statistics, trained
+        )
+
+    def _check(self) -> dict[Case, Survey]:
+        surveys = {}
+
+        def visit(case: Case, image: Volume, labels: Labels) -> None:
+            if self.shared and (reason := mismatch(self.shared[0].record.plan.view, image)):
+                raise DataError(
+                    f"{case.name}: a {self.config.method} site has one network, and {reason}. Use a branch site, in"
+                    " which each step has its own."
+                )
+            surveys[case] = Survey.of(image, labels)
+            self.progress("Checking", len(surveys) / len(self.dataset.cases))
+            self.allowance.require()
+
+        check_dataset(self.dataset, visit=visit).raise_problems()
+        return surveys
+
+    def _plan(self) -> Plan:
+        first = self.shared[0].record.plan if self.shared else None
+        plan = make_plan(list(self.surveys.values()), self.config.plan, self.hardware.device.type, first and first.view)
+        return first.model_copy(update={"sparse_search": plan.sparse_search}) if first else plan
+
+    def _read(self, recorder: Recorder | None) -> tuple[Cohort, Review]:
+        cohort, review = Cohort(), Review(self.config, self.plan, self.names, self.allowance)
+        for done, case in enumerate(self.dataset.cases):
+            self.progress("Reading", done / len(self.dataset.cases))
+            self.allowance.require()
+            started, held_out = time.monotonic(), case.patient in self.held_out
+            image, labels, scan = self._load(case)
+            review.add(case, scan, time.monotonic() - started, held_out=held_out)
+            if recorder:
+                recorder.add(case, image, labels, scan, held_out=held_out)
+            if not held_out and self.config.method in METHODS:
+                cohort.add(scan, partial(lambda again: self._load(again)[2], case))
+        return cohort, review
+
+    def _load(self, case: Case) -> tuple[Volume, Labels, Scan]:
+        image = case.load_image()
+        labels = case.load_labels(image, self.names)
+        return image, labels, Scan.of(image, self.plan.view).with_labels(labels)
+
+    def _new_statistics(self, recorder: Recorder) -> Statistics:
+        statistics = recorder.statistics(with_held_out=True)
+        for step in self.earlier:
+            if set(self.names) & set(step.record.names) and (twice := same_cohort(statistics, step.statistics())):
+                known = ", ".join(dict.fromkeys(name for step in self.earlier for name in step.record.names))
+                raise DataError(
+                    f"'{twice[0]}' is already learned from these very patients. The site has: {known}. Give new"
+                    " patients to improve it, or remove its step to learn it afresh."
+                )
+        return statistics
+
+    def _train(self, cohort: Cohort, review: Review, backbone: Backbone | None) -> tuple[Method, int]:
+        own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})
+        sampler = partial(Sampler, cohort, self.names, device=self.hardware.device)
+        length = int(np.clip(len(self.labelled) - len(self.held_out), *EPOCH_BATCHES))
+        lesson = Lesson(
+            self.config,
+            self.hardware,
+            self.names,
+            epoch=lambda: itertools.islice(sampler(self.plan, seed=[self.seed]), length),
+            old=[name for step in self.shared for name in step.record.names],
+            memory=self.shared[-1].statistics() if self.shared else Statistics(),
+        )
+        method = METHODS[self.config.method](self._network(backbone), lesson)
+        self.hardware.place(method.network).eval()
+        with self.hardware.autocast():
+            method.prepare()
+        batches = sampler(own_share, seed=[self.seed, 1 + self.ranks.rank])
+        return method, train(method, batches, self._budget(method, review, length), partial(self.progress, "Training"))
+
+    def _network(self, backbone: Backbone | None) -> Network:
+        if self.shared:
+            return shared_network(self.shared, self.hardware)
+        encoder = backbone.encoder if backbone else load_encoder(self.config.model, self.config.weights)
+        return self.hardware.place(Network(encoder, self.config.model, network_inputs(self.plan)))
+
+    def _budget(self, method: Method, review: Review, epoch: int) -> Budget:
+        if self.allowance.minutes is None:
+            default = round(DEFAULT_ITERATIONS[self.hardware.device.type] * len(self.names) ** 0.5)
+            return Budget(self.allowance.iterations or default)
+        afterwards = review.forecast(method, epoch if method.trains_encoder else 0)
+        self.allowance.require(afterwards + LEAST_TRAINING_SECONDS)
+        return Budget(deadline=time.monotonic() + self.allowance.left - afterwards)
+
+    def _record(self, encoder_hash: str, iterations: int) -> StepRecord:
+        first = self.shared[0].record if self.shared else None
+        patients, surveys = Counter(itertools.chain(*self.labelled.values())), list(self.surveys.values())
+        return StepRecord(
+            id=secrets.token_hex(16),
+            method=self.config.method,
+            structures=tuple(Structure(name=n, patients=patients[n], single=is_single(surveys, n)) for n in self.names),
+            plan=self.plan,
+            model=first.model if first else self.config.model,
+            encoder_hash=first.encoder_hash if first else encoder_hash,
+            patients=len(self.labelled),
+            held_out=len(self.held_out),
+            scan_bytes=int(float(f"{sum(case.size_bytes for case in self.dataset.cases):.2g}")),
+            seed=self.seed,
+            iterations=iterations,
+            seconds=0,
+        )

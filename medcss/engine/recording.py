@@ -1,0 +1,101 @@
+"""The statistics of a `branch` or `moments` step, summed patient by patient."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+
+from medcss.data.plan import View
+from medcss.data.scan import Scan
+from medcss.engine.backbone import Backbone
+from medcss.engine.closed_form import scan_moments
+from medcss.engine.likeness import Describer
+from medcss.errors import DataError
+from medcss.io.dataset import Case, Dataset
+from medcss.io.volume import Labels, Volume
+from medcss.memory.moments import Moments
+from medcss.memory.prototype import Prototype
+from medcss.memory.statistics import Statistics
+from medcss.privacy.leakage import leakage, prototype_leakage
+from medcss.privacy.schema import Leakage
+
+PROBES = 12
+"""The most patients, on either side, whose own moments are held for the membership test."""
+
+Key = TypeVar("Key")
+Sum = TypeVar("Sum", Moments, Prototype)
+
+
+@dataclass
+class Tally:
+    """The training patients, or the held-out ones. What is kept by patient never leaves memory."""
+
+    moments: dict[tuple[str, ...], Moments] = field(default_factory=dict)
+    looks: dict[str, dict[str, Prototype]] = field(default_factory=dict)
+    """By structure and patient."""
+    probes: dict[str, Moments] = field(default_factory=dict)
+    """By patient, for the first group of structures."""
+
+    def patients(self, name: str) -> list[Prototype]:
+        return [look.as_one_patient() for look in self.looks.get(name, {}).values()]
+
+
+class Recorder:
+    def __init__(self, dataset: Dataset, view: View, backbone: Backbone) -> None:
+        self.names, self.view, self.backbone = dataset.structures, view, backbone
+        self.members, self.others = Tally(), Tally()
+        groups: dict[tuple[bool, ...], list[str]] = {}
+        for name in self.names:
+            groups.setdefault(tuple(name in case.annotated for case in dataset.cases), []).append(name)
+        self.groups = [tuple(group) for group in groups.values()]
+
+    def add(self, case: Case, image: Volume, labels: Labels, scan: Scan, *, held_out: bool) -> None:
+        tally, describer = self.others if held_out else self.members, Describer(image, self.backbone)
+        for name, mask in labels.masks.items():
+            if look := describer.describe(mask):
+                _accumulate(tally.looks.setdefault(name, {}), case.patient, look)
+        for group in self.groups:
+            if group[0] in labels.masks:
+                moments = scan_moments(scan, group, self.view, self.backbone)
+                _accumulate(tally.moments, group, moments)
+                if group == self.groups[0] and len(tally.probes) < PROBES:
+                    tally.probes.setdefault(case.patient, moments)
+
+    def statistics(self, *, with_held_out: bool) -> Statistics:
+        tallies = [self.members, self.others] if with_held_out else [self.members]
+        prototypes = {}
+        for name in self.names:
+            if not (patients := [patient for tally in tallies for patient in tally.patients(name)]):
+                raise DataError(f"'{name}' lies outside the body in every scan. Check that labels and scans match.")
+            prototypes[name] = reduce(operator.add, patients)
+        moments = (reduce(operator.add, (t.moments[g] for t in tallies if g in t.moments)) for g in self.groups)
+        return Statistics(prototypes, tuple(moments))
+
+    def leakage(self) -> list[Leakage]:
+        """Of the training patients' statistics, against the held-out patients."""
+        found = []
+        name = max(self.names, key=lambda name: len(self.others.looks.get(name, ())))
+        members, others = (np.array([p.mean for p in tally.patients(name)]) for tally in (self.members, self.others))
+        if len(others) > 1:
+            found.append(prototype_leakage(members.mean(0), members, others))
+        if count := len(self.others.probes):
+            probes = [*self.others.probes.values(), *self.members.probes.values()]
+            scores = -np.array(self.members.moments[self.groups[0]].leverage(probes))
+            found.append(leakage("moments", scores[count:], scores[:count].tolist()))
+        return found
+
+
+def _accumulate(sums: dict[Key, Sum], key: Key, part: Sum) -> None:
+    sums[key] = sums[key] + part if key in sums else part
+
+
+def same_cohort(first: Statistics, second: Statistics) -> Sequence[str]:
+    """The structures whose prototypes are so alike in both that the same patients must be behind them."""
+    return [
+        name
+        for name, a in first.prototypes.items()
+        if (b := second.prototypes.get(name)) and a.count == b.count and np.linalg.norm(a.mean - b.mean) < 2e-3
+    ]

@@ -1,0 +1,101 @@
+"""From a scan to its structures, by every source that may speak on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from medcss.config import Config
+from medcss.data.grid import Grid, Patch
+from medcss.data.intensity import mismatch
+from medcss.data.scan import Scan
+from medcss.engine.backbone import Backbone
+from medcss.engine.inference import join, read_scan
+from medcss.engine.likeness import Describer, is_alike
+from medcss.engine.masks import Finding, candidates
+from medcss.engine.sources import Claim, Source, Sources
+from medcss.engine.steps import Step
+from medcss.io.volume import Volume
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What a list of steps makes of one scan."""
+
+    findings: Mapping[str, Finding]
+    """Every structure that they know. Its mask is empty if it was not found."""
+    skipped: Mapping[str, str]
+    """Structures that no step may look for in this kind of scan, and why."""
+    silenced: tuple[str, ...]
+    """Structures for which something was seen, but nothing like their prototypes."""
+
+    @property
+    def unlike(self) -> bool:
+        """Whether no step recognises anything in the scan."""
+        return not any(finding.mask.voxels for finding in self.findings.values())
+
+
+class Segmenter:
+    def __init__(self, config: Config, steps: Sequence[Step], backbone: Backbone | None = None) -> None:
+        self.steps, self.sources = steps, Sources(config, backbone)
+        self.sources.of(steps)  # A damaged step shows now, and not as the fault of the first scan.
+
+    def read(self, image: Volume) -> Reading:
+        return self.read_after(image, [len(self.steps)])[0]
+
+    def read_after(self, image: Volume, counts: Sequence[int]) -> list[Reading]:
+        """The reading by the first so many steps, for each of `counts`. No source looks twice."""
+        panels = [self.sources.of(self.steps[:count]) for count in counts]
+        sources = dict.fromkeys(source for panel in panels for source in panel)
+        refusals = {source: mismatch(source.view, image) for source in sources}
+        seen = self._look(image, [source for source in sources if not refusals[source]])
+        return [_settle(image, panel, seen, refusals) for panel in panels]
+
+    def _look(self, image: Volume, sources: Sequence[Source]) -> dict[Source, dict[str, Patch | None]]:
+        describer = cache(lambda: Describer(image, self.sources.backbone))
+        seen = {}
+        for view in dict.fromkeys(source.view for source in sources):
+            scan = Scan.of(image, view)
+            viewers = [source for source in sources if source.view == view]
+            for own in dict.fromkeys(source.own_encoder for source in viewers):
+                sharing = [source for source in viewers if source.own_encoder == own]
+                encode = own or partial(self.sources.backbone.encode, view=view)
+                found = read_scan(scan, view.zoom, encode, [s.reader for s in sharing], self.sources.hardware)
+                for source, patches in zip(sharing, found, strict=True):
+                    seen[source] = _believe(patches, source.claims, scan.grid, describer)
+        return seen
+
+
+def _believe(
+    patches: Mapping[str, Patch], claims: Mapping[str, Claim], grid: Grid, describer: Callable[[], Describer]
+) -> dict[str, Patch | None]:
+    """For each structure that was seen, the first candidate that looks like its prototype, on the scan's own grid."""
+    believed: dict[str, Patch | None] = {}
+    for name, claim in claims.items():
+        for candidate in map(grid.leave, candidates(patches[name], single=claim.single)):
+            mask = Finding.of(candidate, grid.source_shape).mask
+            if claim.prototype is None or ((look := describer().describe(mask)) and is_alike(look, claim.prototype)):
+                believed[name] = candidate
+                break
+            believed[name] = None
+    return believed
+
+
+def _settle(
+    image: Volume,
+    panel: Sequence[Source],
+    seen: Mapping[Source, Mapping[str, Patch | None]],
+    refusals: Mapping[Source, str | None],
+) -> Reading:
+    """Each structure is the weighted mean of the sources that found it."""
+    findings, skipped, silenced = {}, {}, []
+    for name in dict.fromkeys(name for source in panel for name in source.claims):
+        knowing = [source for source in panel if name in source.claims]
+        asked = [source for source in knowing if source in seen]
+        votes = [(patch, source.claims[name].say) for source in asked if (patch := seen[source].get(name))]
+        total = sum(say for _, say in votes)
+        findings[name] = Finding.of(join([p for p, _ in votes], [say / total for _, say in votes]), image.shape)
+        if not asked:
+            skipped[name] = str(refusals[knowing[0]])
+        elif not votes and any(name in seen[source] for source in asked):
+            silenced.append(name)
+    return Reading(findings, skipped, tuple(silenced))

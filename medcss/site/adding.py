@@ -1,0 +1,52 @@
+"""`add`: learn a step, and store it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from medcss.config import FROZEN_METHODS
+from medcss.engine.allowance import Allowance, Progress
+from medcss.errors import ConfigError, DataError, SiteError
+from medcss.io.dataset import Dataset, read_dataset
+from medcss.io.names import listed
+from medcss.privacy.schema import MAX_NAME_LENGTH
+from medcss.site.store import Step, Store
+
+
+def add_step(
+    store: Store,
+    data: Path,
+    structures: str | Sequence[str] | None,
+    allowance: Allowance,
+    seed: int,
+    progress: Progress,
+) -> Step | None:
+    if not 0 <= seed < 1 << 32:
+        raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
+    dataset = read_dataset(data, structures, styles=store.config.structures, known=list(store.values))
+    _refuse_conflicts(store, dataset)
+
+    from medcss.engine.distributed import Ranks
+    from medcss.engine.learning import learn
+
+    with store.writing() if Ranks.current().first else nullcontext():
+        _refuse_conflicts(store, dataset)  # Another process may have added a step since the site was opened.
+        learned = learn(store.config, dataset, store.usable_steps, allowance, seed=seed, progress=progress)
+        return store.add_step(learned.record, learned.statistics(), learned.weights()) if learned else None
+
+
+def _refuse_conflicts(store: Store, dataset: Dataset) -> None:
+    method = store.config.method
+    for step in store.steps:
+        if step.record.method != method and (step.record.cumulative or method not in FROZEN_METHODS):
+            raise SiteError(
+                f"{store.path}: its config.toml says {method}, but step {step.number} is {step.record.method}. Put the"
+                " method back, or start another site with `medcss init --method`."
+            )
+    if method not in FROZEN_METHODS and (known := [name for name in dataset.structures if name in store.values]):
+        raise DataError(
+            f"'{known[0]}' is already learned, and a {method} site learns each structure once. The site has:"
+            f" {listed(store.values)}. Name only new ones with --structures."
+        )
+    if long := [name for name in dataset.structures if len(name) > MAX_NAME_LENGTH]:
+        raise DataError(f"'{long[0][:40]}…' is longer than {MAX_NAME_LENGTH} characters. Give it a shorter alias.")

@@ -1,0 +1,55 @@
+"""Working through many cases, of which some may be bad."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from medcss.engine.allowance import Progress
+from medcss.errors import ConfigError, DataError, SiteError
+from medcss.io.dataset import Case
+from medcss.io.names import listed
+from medcss.io.volume import Volume
+from medcss.site.store import Store
+
+if TYPE_CHECKING:
+    from medcss.engine.segmenter import Reading
+
+log = logging.getLogger(__name__)
+
+
+def read_ahead(cases: Sequence[Case], activity: str, progress: Progress) -> Iterator[tuple[Case, Future[Volume]]]:
+    """Each case with its image, which was being read while the case before was worked on."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(cases[0].load_image)
+        for done, case in enumerate(cases):
+            progress(activity, done / len(cases))
+            image = coming
+            if done + 1 < len(cases):
+                coming = reader.submit(cases[done + 1].load_image)
+            yield case, image
+
+
+def require_steps(store: Store) -> None:
+    if not store.values:
+        raise SiteError(f"{store.path}: has learned no structure yet. Teach it one with `medcss add`.")
+
+
+def require_outside(store: Store, output: Path) -> None:
+    if output.resolve().is_relative_to(store.path.resolve()):
+        raise ConfigError(f"{output}: is inside the site, which must hold nothing of any patient. Choose another -o.")
+
+
+def remark(case: str, reading: "Reading") -> None:
+    """Say why a mask is empty, where the reason is not simply that nothing was seen."""
+    reasons = dict.fromkeys(reading.skipped.values())
+    for reason in reasons:
+        names = listed(name for name in reading.skipped if reading.skipped[name] == reason)
+        if len(reading.skipped) == len(reading.findings):
+            raise DataError(f"{case}: no step can read it. The one for {names} cannot, since {reason}.")
+        log.warning("%s: the step for %s was skipped, since %s", case, names, reason)
+    if reading.unlike:
+        log.warning("%s: unlike the scans of every step, or holds none of their structures; its masks are empty", case)
+    elif reading.silenced:
+        log.warning("%s: nothing in it is like the %s that was learned; left empty", case, listed(reading.silenced))
