@@ -13,9 +13,9 @@ from medcss.memory.prototype import Prototype
 
 SLICES = 6
 CELLS = 512
-TOLERANCE = 6.0
+TOLERANCE = 5.0
 """A mask is unlike a prototype if its squared distance passes this many times the variance between patients."""
-LEAST_TOLERANCE = 0.05
+LEAST_TOLERANCE = 0.35
 """A few patients, or very similar ones, understate how much others may differ."""
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 RIDGE = 0.003
 """λ, as a share of the features' mean variance."""
-THRESHOLD = 0.62
-"""Least squares shrinks a rare class's scores, so its border is drawn at this share of its own mean score."""
+TARGETS = 2
+"""y has two entries for a structure: whether a sample is in it, and whether it is in or near it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Moments:
     gram: np.ndarray
     """G's upper triangle, row by row: D(D + 1)/2 numbers."""
     targets: np.ndarray
-    """Q: (D, structure)."""
+    """Q: (D, TARGETS · structure), with each structure's columns side by side."""
 
     @classmethod
     def of(cls, structures: Sequence[str], gram: np.ndarray, targets: np.ndarray) -> Self:
@@ -35,15 +35,19 @@ class Moments:
         return type(self)(self.structures, gram, targets)
 
     def only(self, structures: Sequence[str]) -> Self:
-        return type(self)(tuple(structures), self.gram, self.targets[:, [*map(self.structures.index, structures)]])
+        columns = [TARGETS * self.structures.index(name) + n for name in structures for n in range(TARGETS)]
+        return type(self)(tuple(structures), self.gram, self.targets[:, columns])
 
-    def solve(self) -> tuple[np.ndarray, np.ndarray]:
-        """W = (G + λI)⁻¹Q as (D, structure), and each structure's threshold on φᵀW. Both follow from the sums alone."""
+    def solve(self) -> np.ndarray:
+        """W = (G + λI)⁻¹Q, with each column scaled so that its own samples score 1 on average.
+
+        Least squares shrinks a rare class's scores. The sums alone tell by how much, so the calibration merges too.
+        """
         from scipy import linalg
 
         weights = linalg.cho_solve((self._factor(), False), self.targets.astype(float), check_finite=False)
         own_score = (weights * self.targets).sum(0) / np.maximum(self.targets[0], 1e-9)
-        return weights, THRESHOLD * np.clip(own_score, 0.1, 0.5 / THRESHOLD)
+        return weights / np.maximum(own_score, 0.1)
 
     def leverage(self, others: Sequence[Self]) -> list[float]:
         """The mean of φᵀ(G + λI)⁻¹φ over the samples of each of `others`. It is lower for samples that are in G."""

@@ -21,9 +21,9 @@ SCALES = (1, 3, 7)
 """Intensities are averaged over squares of this many cells, and read from a 3 x 3 block of such squares."""
 GROUP_SHARE = 0.25
 """Each unit reads about this share of the groups of inputs. Units that read everything all say much the same."""
-STAGE_GAIN = 1.7
+STAGE_GAIN = 2.0
 INTENSITY_GAIN = 0.75
-POSITION_GAIN = 3.0
+POSITION_GAIN = 4.5
 
 
 class RandomFeatures:
@@ -76,6 +76,6 @@ def gram(levels: torch.Tensor) -> torch.Tensor:
     """levelsᵀ·levels for whole numbers from 0 to 127. Byte arithmetic is nine times as fast, where a CPU has it."""
     if levels.device.type == "cpu" and torch.cpu._is_vnni_supported():
         levels = levels.to(torch.int8)
-        return torch._int_mm(levels.T.contiguous(), levels)
+        return torch._int_mm(levels.T, levels)
     levels = levels.float()
     return levels.T @ levels

@@ -85,7 +85,7 @@ def _statistic_meanings(names: Names, sources: Sequence[StepRecord], noisy: bool
             meanings[f"prototypes.{number}"] = f"{kind} of {name}: summed feature directions", found[name]
     for number, group in enumerate(() if noisy else names.moments):
         meanings[f"moments.{number}.gram"] = f"Summed feature products, for {', '.join(group)}", cohort
-        meanings[f"moments.{number}.targets"] = f"Features summed inside {', '.join(group)}", cohort
+        meanings[f"moments.{number}.targets"] = f"Features summed in and around {', '.join(group)}", cohort
     return meanings
 
 

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 from pydantic import ValidationError
 
-from medcss.memory.moments import Moments
+from medcss.memory.moments import TARGETS, Moments
 from medcss.memory.prototype import SCALARS, Prototype
 from medcss.memory.statistics import Statistics
 from medcss.records import Record, explain
@@ -101,6 +101,6 @@ def _check_shapes(statistics: Statistics) -> None:
         features, columns = moments.targets.shape
         if not moments.targets.size or (len(moments.gram), columns) != (
             math.comb(features + 1, 2),
-            len(moments.structures),
+            TARGETS * len(moments.structures),
         ):
             raise ValueError("the sizes of its moments do not fit each other")

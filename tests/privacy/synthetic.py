@@ -25,7 +25,7 @@ def step(*names, method="branch", patients=12, found=None, seed=0):
     """The arguments of `Store.add_step`."""
     rng = np.random.default_rng(seed)
     features = rng.normal(size=(20, 6))
-    gram, targets = (features.T @ features)[np.triu_indices(6)], features.T @ rng.random((20, len(names)))
+    gram, targets = (features.T @ features)[np.triu_indices(6)], features.T @ rng.random((20, 2 * len(names)))
     cumulative = method in ("star", "pmcd")
     statistics = Statistics(
         {name: sum((patient(rng) for _ in range((found or patients) - 1)), patient(rng)) for name in names},
