@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
+import safetensors.torch
 import torch
 from torch import distributed
 
@@ -48,15 +49,20 @@ class Ranks:
         """Every rank's value, on every rank. Values travel as JSON, since torch's own way would unpickle them."""
         if self.size == 1:
             return [value]
-        own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = self.sum(len(own) * (torch.arange(self.size) == self.rank)).tolist()
-        texts = torch.zeros(self.size, max(lengths), dtype=torch.uint8)
-        texts[self.rank, : len(own)] = own
-        return [json.loads(text[:n].numpy().tobytes()) for text, n in zip(self.sum(texts), lengths, strict=True)]
+        return [json.loads(self._from(rank, json.dumps(value).encode())) for rank in range(self.size)]
 
     def broadcast(self, value: Any) -> Any:
         """The first rank's JSON value. The others wait for it."""
-        return self.gather(value if self.first else None)[0]
+        if self.size == 1:
+            return value
+        return json.loads(self._from(0, json.dumps(value if self.first else None).encode()))
+
+    def broadcast_tensors(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The first rank's tensors, on the CPU. The others need not know their names or shapes."""
+        if self.size == 1:
+            return tensors
+        dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        return safetensors.torch.load(self._from(0, safetensors.torch.save(dense)))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up a contiguous tensor over the ranks, in place."""
@@ -78,3 +84,10 @@ class Ranks:
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(dense := tensor.contiguous(), 0)
             tensor.copy_(dense)
+
+    def _from(self, source: int, own: bytes) -> bytes:
+        """The bytes that rank `source` gave."""
+        distributed.broadcast(length := torch.tensor(len(own)), source)
+        data = bytearray(own if self.rank == source else int(length))
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
+        return bytes(data)

@@ -55,6 +55,17 @@ class Method:
         """(B, class, H, W), with no background channel. A pixel belongs to every class above a half."""
         return logits.sigmoid()
 
+    @property
+    def freezes_norms(self) -> bool:
+        """What the old heads read must not shift merely because the new cohort has other statistics."""
+        return self.teacher is not None
+
+    @torch.no_grad()
+    def teach(self, batch: Batch, stages: list[torch.Tensor] | None = None) -> Output:
+        """What the previous step's network makes of the batch."""
+        assert self.teacher
+        return self.teacher(batch.images, stages)
+
     def prepare(self) -> None:
         """Look at the data before training."""
 
@@ -82,8 +93,7 @@ class Method:
         network, training = self.network.train(), self.config.training
         if not self.trains_encoder:
             network.encoder.eval()
-        if self.teacher:
-            # What the old heads read must not shift merely because the new cohort has other statistics.
+        if self.freezes_norms:
             for module in network.modules():
                 if isinstance(module, nn.BatchNorm2d | nn.Dropout):
                     module.eval().requires_grad_(False)

@@ -1,0 +1,69 @@
+"""SSUL (Cha et al., NeurIPS 2021): freeze the network, and grow each new head from the head for "unknown".
+
+There are no saliency maps, so all background is unknown, as in the authors' ADE20K runs. Their background head then
+never sees a positive, and is left out: channel 0 is "unknown".
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from medcss.data.batch import Batch
+from medcss.methods.base import Method
+from medcss.methods.losses import bce, soft_dice
+from medcss.methods.softmax import against_rival
+from medcss.models.deeplab import conv_block
+from medcss.models.network import PRIOR_LOGIT, Network
+
+CONFIDENT = 0.7
+
+
+def augmented_labels(batch: Batch, teacher: torch.Tensor | None) -> torch.Tensor:
+    """(B, 1 + old + new, H, W): unlabelled pixels are unknown, unless the teacher is confident of an old class."""
+    if teacher is None:
+        return torch.cat([batch.unlabelled, batch.targets], dim=1)
+    best, said = teacher.max(1, keepdim=True)
+    old = torch.zeros_like(teacher).scatter_(1, said * (best.sigmoid() >= CONFIDENT), batch.unlabelled)
+    return torch.cat([old, batch.targets], dim=1)
+
+
+class Ssul(Method):
+    @classmethod
+    def grow(cls, network: Network, classes: int) -> None:
+        head = _head(network, classes)
+        if network.heads:
+            unknown = network.heads[0].state_dict()
+            head.load_state_dict({key: unknown[key].expand_as(own) for key, own in head.state_dict().items()})
+        else:
+            network.heads.append(_head(network, 1))
+        network.heads.append(head)
+
+    @classmethod
+    def probabilities(cls, network: Network, logits: torch.Tensor) -> torch.Tensor:
+        return against_rival(logits)
+
+    def start_training(self) -> list[dict[str, Any]]:
+        if not self.teacher:
+            return super().start_training()
+        self.network.eval().requires_grad_(False)
+        heads = nn.ModuleList([self.network.heads[0], self.network.heads[-1]]).train().requires_grad_(True)
+        return [{"params": list(heads.parameters()), "lr": self.config.training.later_lr}]
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        output = self.network(batch.images)
+        taught = self.teach(batch, output.stages).logits if self.teacher else None
+        known = functional.pad(batch.annotated, (0, 0, 0, 0, 1 + len(self.lesson.old), 0), value=1) * batch.valid
+        total = bce(output.logits, augmented_labels(batch, taught), known).sum() / batch.valid.mean().clamp_min(1e-6)
+        if weight := self.config.training.dice_weight:
+            new = output.logits[:, -len(self.lesson.new) :].sigmoid()
+            total = total + weight * soft_dice(new, batch.targets, batch.known).sum()
+        return total
+
+
+def _head(network: Network, classes: int) -> nn.Module:
+    width = network.decoder.width
+    classifier = nn.Conv2d(width, classes, 1)
+    nn.init.constant_(classifier.bias, PRIOR_LOGIT)  # type: ignore[arg-type]
+    return nn.Sequential(conv_block(width, width), classifier).to(next(network.decoder.parameters()).device)

@@ -1,0 +1,166 @@
+"""One method on one protocol, from the data set's folder to results."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from medcss.engine.allowance import Progress, silent
+from medcss.engine.distributed import Ranks
+from medcss.errors import ConfigError, DataError
+from medcss.io.atomic import atomic_path
+from medcss.models.device import Hardware
+from medcss.protocols import table
+from medcss.protocols.checkpoints import Checkpoints, read_checkpoint
+from medcss.protocols.layouts import CLASS_COUNTS, class_names, read_class_list
+from medcss.protocols.photos import PhotoStudy
+from medcss.protocols.pictures import draw_curve
+from medcss.protocols.published import published
+from medcss.protocols.results import Means, Results, StepResult, StoredBytes, forgetting_rate
+from medcss.protocols.settings import load_experiment
+from medcss.protocols.splits import class_groups, step_images
+from medcss.protocols.study import MEMORY, Report, Study
+
+CLASS_LIST = "train_cls.txt"
+
+
+@dataclass(frozen=True)
+class Planned:
+    classes: tuple[str, ...]
+    images: int
+
+
+class Benchmark:
+    """The arguments are those of `medcss benchmark`."""
+
+    def __init__(
+        self,
+        dataset: str,
+        root: str | Path,
+        protocol: str,
+        *,
+        method: str | None = None,
+        setting: str = "overlapped",
+        preset: str = "small",
+        config: str | Path | None = None,
+        ablation: str | None = None,
+        iterations: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        changes: dict[str, Any] = {} if seed is None else {"seed": seed}
+        if iterations is not None:
+            changes["schedule"] = {"iterations": iterations, "later_iterations": iterations}
+        self.experiment = load_experiment(dataset, method, preset, Path(config) if config else None, ablation, changes)
+        if setting not in ("overlapped", "disjoint"):
+            raise ConfigError(f"--setting: '{setting}' is none. Choose overlapped or disjoint.")
+        self.dataset, self.root, self.protocol, self.ablation = dataset, Path(root), protocol, ablation
+        self.setting = "disjoint" if dataset == "medical" else setting
+
+    def plan(self) -> list[Planned]:
+        """The classes and the number of training images of each step. For this, a list of classes can stand in."""
+        if self.dataset == "medical" or not (self.root / CLASS_LIST).is_file():
+            return [Planned(step.classes, step.images) for step in self._study().steps]
+        contents, names = read_class_list(self.root / CLASS_LIST, self.dataset), class_names(self.dataset, self.root)
+        choose = partial(step_images, contents, disjoint=self.setting == "disjoint")
+        groups = class_groups(self.protocol, CLASS_COUNTS[self.dataset])
+        return [Planned(names[new.start : new.stop], len(choose(new))) for new in groups]
+
+    def run(self, output: str | Path, progress: Progress = silent) -> Results:
+        """Train the steps that `output` lacks, and write results.json, results.md, steps.png and predictions.png."""
+        ranks, study, output = Ranks.current(), self._study(), Path(output)
+        for index, step in enumerate(study.steps):
+            if not step.images:
+                raise DataError(f"{self.root}: step {index} has no training image. Use more data, or larger steps.")
+        output.mkdir(parents=True, exist_ok=True)
+        checkpoints = Checkpoints(output, self.experiment, study.steps, [self.dataset, self.setting, ranks.size])
+        done = self._resume(study, checkpoints)
+        for index in range(len(done), len(study.steps)):
+            done.append(self._step(study, index, partial(progress, f"Step {index}")))
+            if ranks.first:
+                checkpoints.save(study.state(), done)
+        results = self._results(done)
+        if ranks.first:
+            _write(results, output)
+            study.draw(output / "predictions.png")
+        return results
+
+    def _study(self) -> Study:
+        if self.dataset == "medical":
+            from medcss.protocols.medical import MedicalStudy  # MONAI takes seconds to import
+
+            return MedicalStudy(self.root, self.protocol, self.experiment)
+        return PhotoStudy(self.dataset, self.root, self.protocol, self.experiment, disjoint=self.setting == "disjoint")
+
+    def _resume(self, study: Study, checkpoints: Checkpoints) -> list[StepResult]:
+        ranks = Ranks.current()
+        if not (latest := ranks.broadcast(str(checkpoints.latest() or ""))):
+            return []
+        state, done = read_checkpoint(Path(latest))
+        study.restore(len(done) - 1, state)
+        return [self._reused(result, step.kept_bytes) for result, step in zip(done, study.steps, strict=False)]
+
+    @staticmethod
+    def _reused(result: StepResult, kept_bytes: int) -> StepResult:
+        """STAR and STAR-M share a first step, but not what they keep of it."""
+        stored = result.stored_bytes.model_copy(update={"images": kept_bytes})
+        return result.model_copy(update={"reused": True, "stored_bytes": stored})
+
+    def _step(self, study: Study, index: int, report: Report) -> StepResult:
+        ranks, step, started = Ranks.current(), study.steps[index], time.monotonic()
+        torch.manual_seed(np.random.SeedSequence([self.experiment.seed, index, ranks.rank]).generate_state(1)[0])
+        study.learn(index, report)
+        if ranks.size > 1:
+            study.restore(index, ranks.broadcast_tensors(study.state() if ranks.first else {}))
+        scores, state = study.score(index), study.state()
+        statistics = sum(tensor.nbytes for name, tensor in state.items() if name.startswith(MEMORY))
+        weights = sum(tensor.nbytes for tensor in state.values()) - statistics
+        return StepResult(
+            classes=step.classes,
+            images=step.images,
+            miou=Means.of({name: score.iou for name, score in scores.items()}, study.old),
+            dice=Means.of({name: score.dice for name, score in scores.items()}, study.old),
+            per_class=scores,
+            stored_bytes=StoredBytes(weights=weights, statistics=statistics, images=step.kept_bytes),
+            seconds=time.monotonic() - started,
+        )
+
+    def _results(self, steps: list[StepResult]) -> Results:
+        medical, method, last = self.dataset == "medical", self.experiment.method, steps[-1]
+        papers = published(self.dataset, self.protocol, f"{method} {self.ablation or ''}".strip())
+        return Results(
+            dataset=self.dataset,
+            protocol=self.protocol,
+            setting=self.setting,
+            method=method,
+            ablation=self.ablation,
+            metric="dice" if medical else "miou",
+            miou=last.miou,
+            dice=last.dice,
+            forgetting=forgetting_rate(steps, "dice" if medical else "iou"),
+            per_class=last.per_class,
+            stored_bytes=last.stored_bytes,
+            seconds=sum(step.seconds for step in steps),
+            hardware=_describe(Hardware.of(self.experiment)),
+            steps=tuple(steps),
+            published=papers if self.setting == "overlapped" else (),
+            settings=self.experiment.model_dump(mode="json"),
+        )
+
+
+def _write(results: Results, output: Path) -> None:
+    caveat = f"\n{table.CAVEAT}\n" if results.published else ""
+    page = f"# {results.task}\n\n{table.markdown(table.rows([results]))}{caveat}"
+    for name, text in {"results.json": results.model_dump_json(indent=2), "results.md": page}.items():
+        with atomic_path(output / name) as draft:
+            draft.write_text(text, encoding="utf-8")
+    draw_curve(results, output / "steps.png")
+
+
+def _describe(hardware: Hardware) -> str:
+    cuda = hardware.device.type == "cuda"
+    device = torch.cuda.get_device_name(hardware.device) if cuda else f"CPU, threads: {torch.get_num_threads()}"
+    return f"{Ranks.current().size} x {device}, {str(hardware.dtype).removeprefix('torch.')}"

@@ -1,0 +1,119 @@
+"""A benchmark's settings: a preset, then the user's file, then an ablation."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from medcss.config import SITE_METHODS, overlay, preset
+from medcss.errors import ConfigError
+from medcss.methods.baselines import BaselineConfig
+from medcss.records import Record, read_toml
+
+DATASETS = ("voc", "ade", "medical")
+PAPERS = {"star": "star", "star-m": "star", "pmcd": "pmcd", "ssul": "ssul", "dkd": "dkd"}
+PAPERS |= dict.fromkeys(("finetune", "joint", "lwf", "mib", "plop"), "mib")
+"""Whose recipe each method was published with."""
+NAMES = tuple(dict.fromkeys((*SITE_METHODS, *PAPERS)))
+ABLATIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "star": {
+        "no-replay": {"replay": False},
+        "no-br": {"background_repetition": False},
+        "no-ocfm": {"ocfm_weight": 0, "background_ocfm_weight": 0},
+        "no-sad": {"sad_weight": 0},
+    },
+    "pmcd": {"kd-only": {"prototype_weight": 0}, "static-prototypes": {"prototype_update": "never"}},
+}
+
+Pixels = Annotated[int, Field(ge=28, le=2048)]
+
+
+class Schedule(Record):
+    """How long a step trains: for `epochs`, unless `iterations` is set."""
+
+    epochs: PositiveInt = 1
+    iterations: PositiveInt | None = None
+    later_iterations: PositiveInt | None = None
+    """For the steps after the first, if they are to differ."""
+
+    def length(self, step: int, epoch: int) -> int:
+        return (self.later_iterations if step else None) or self.iterations or self.epochs * epoch
+
+
+class Photos(Record):
+    crop: Pixels = 512
+    batch: int = Field(default=24, ge=2, le=4096)
+    """Images an update, over all ranks and accumulated batches."""
+    augmentation: Literal["resized-crop", "scale-and-crop"] = "resized-crop"
+    void: Literal["background", "ignored"] = "background"
+    test_side: Pixels = 512
+    """The short side at which a network sees a validation image."""
+    centre_crop: bool = True
+    """Whether only the middle square of a validation image is scored, as in the papers, or all of it."""
+    workers: NonNegativeInt = 0
+
+
+class ClosedForm(Record):
+    long_side: Pixels = 448
+    features: int = Field(default=4096, ge=16, le=16384)
+    ridge: PositiveFloat = 0.1
+    """λ, as a share of the features' mean variance."""
+    balance: float = Field(default=0.4, ge=0, le=1)
+    """A class counts in an image by its area to this power."""
+    edge_rounds: int = Field(default=8, ge=0, le=100)
+
+
+class Experiment(BaselineConfig):
+    seed: int = Field(default=0, ge=0, lt=1 << 32)
+    kept_images: NonNegativeInt = 50
+    """What STAR-M keeps."""
+    schedule: Schedule = Schedule()
+    photos: Photos = Photos()
+    closed_form: ClosedForm = ClosedForm()
+
+
+def load_experiment(
+    dataset: str, method: str | None, recipe: str, file: Path | None, ablation: str | None, changes: dict[str, Any]
+) -> Experiment:
+    written = read_toml(file) if file else {}
+    method = method or written.get("method", "branch")
+    _choose("the data set", dataset, DATASETS)
+    _choose("--method", method, NAMES)
+    _choose("--preset", recipe, ("small", "paper") if dataset != "medical" and method in PAPERS else ("small",))
+    settings: dict[str, Any] = {}
+    for layer in (*map(preset, _presets(dataset, method, recipe)), written):
+        settings = overlay(settings, _specialise(layer, (dataset, method), file))
+    if ablation:
+        if method not in ABLATIONS:
+            raise ConfigError(f"--ablation: {method} has none. Choose --method {' or '.join(ABLATIONS)}.")
+        _choose("--ablation", ablation, tuple(ABLATIONS[method]))
+        settings = overlay(settings, {method: ABLATIONS[method][ablation]})
+    experiment = Experiment.from_settings(overlay(settings, changes | {"method": method}), file or "an option")
+    if file and experiment.weights not in ("hub", "random"):
+        return experiment.model_copy(update={"weights": str(file.parent / Path(experiment.weights).expanduser())})
+    return experiment
+
+
+def _presets(dataset: str, method: str, recipe: str) -> list[str]:
+    if dataset == "medical":
+        kin = "star" if PAPERS.get(method) in ("star", "dkd", "ssul") else "pmcd"
+        return [method if method in SITE_METHODS else kin, "small_medical"]
+    if method == "moments":
+        return ["small_moments"]
+    return [f"paper_{PAPERS[method]}" if recipe == "paper" else "small_photos"]
+
+
+def _specialise(layer: dict[str, Any], names: tuple[str, str], file: Path | None) -> dict[str, Any]:
+    """A file's settings, overlaid with its tables `[only.<data set>]` and `[only.<method>]`."""
+    settings = dict(layer)
+    only = settings.pop("only", {})
+    if not isinstance(only, dict) or not all(k in DATASETS + NAMES and isinstance(v, dict) for k, v in only.items()):
+        raise ConfigError(f"{file}: `only` holds tables named after a data set or a method, such as [only.ade.photos].")
+    for name in names:
+        settings = overlay(settings, only.get(name, {}))
+    return settings
+
+
+def _choose(option: str, given: object, choices: tuple[str, ...]) -> None:
+    if given not in choices:
+        raise ConfigError(f"{option}: '{given}' is not offered here. Choose one of: {', '.join(choices)}.")
