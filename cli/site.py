@@ -20,7 +20,7 @@ app = typer.Typer()
 
 @app.command()
 def demo(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A new folder, or an earlier demo's.")] = Path("demo"),
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put it all.")] = Path("demo"),
 ) -> None:
     """Tell the whole story on generated scans, ending in pictures and an audit report."""
     from medcss.site.demo import run_demo

@@ -68,7 +68,6 @@ class Star(Record):
     replay: bool = True
     background_repetition: bool = True
     ocfm_weight: NonNegativeFloat = 5.0
-    background_ocfm_weight: NonNegativeFloat = 0.0
     sad_weight: NonNegativeFloat = 0.05
     positive_weight: PositiveFloat = 4.0
 

@@ -1,12 +1,15 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-
 from medcss.cli.main import main
+
+from medcss import Site
+from medcss.io.phantom import write_cohort
 
 settings.register_profile("medcss", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("medcss")
@@ -50,3 +53,26 @@ def real_data():
     if "MEDCSS_DATA" not in os.environ:
         pytest.skip("MEDCSS_DATA does not name the folder of public data sets")
     return Path(os.environ["MEDCSS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def cohorts(tmp_path_factory):
+    """Datalists of generated patients, no two of which share one."""
+    folder = tmp_path_factory.mktemp("phantom")
+    seeds = {"test": range(2), "a": range(10, 21), "b": range(30, 36), "c": range(40, 43)}
+    return {name: write_cohort(folder / f"{name}.json", seeds[name]) for name in seeds}
+
+
+@pytest.fixture(scope="session")
+def taught(cohorts, tmp_path_factory):
+    """A `branch` site that learned the liver, and then both kidneys from other patients. Do not change it."""
+    site = Site.create(tmp_path_factory.mktemp("taught") / "site")
+    site.add(cohorts["a"], "liver", iterations=60)
+    site.add(cohorts["b"], "right_kidney,left_kidney", iterations=120)
+    return site
+
+
+@pytest.fixture
+def site(taught, tmp_path):
+    """A copy of that site."""
+    return Site.open(shutil.copytree(taught.store.path, tmp_path / "site"))

@@ -151,10 +151,6 @@ class Star(Method):
         total = mbce(image, replayed, head(output.features).float(), background, self.repetition)
         held = resize(batch.unlabelled * old, features.shape[2:])
         total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), held)
-        if settings.background_ocfm_weight:
-            total = total + settings.background_ocfm_weight * ocfm(
-                features, taught.features.float(), on_grid(batch.unlabelled * ~old, features)
-            )
         with torch.autocast(features.device.type, enabled=False):
             apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.directions)
         return total + settings.sad_weight * apart

@@ -1,0 +1,40 @@
+"""Imports point down only, and the lowest layers never need torch."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "medcss"
+LAYERS = [
+    {"cli"},
+    {"site", "protocols"},
+    {"engine", "privacy"},
+    {"methods"},
+    {"models", "memory"},
+    {"data"},
+    {"config"},
+    {"io", "configs"},
+    {"records"},
+    {"errors"},
+]
+HEIGHT = {name: -depth for depth, layer in enumerate(LAYERS) for name in layer}
+WITHOUT_TORCH = {"io", "memory", "privacy", "config", "records", "errors"}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("part", sorted(HEIGHT.keys() - {"cli", "configs"}))
+def test_imports_point_down(part):
+    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    assert files
+    for file in files:
+        for top, *rest in imports(file):
+            assert top != "medcss" or HEIGHT[rest[0]] <= HEIGHT[part], file
+            assert part not in WITHOUT_TORCH or top not in ("torch", "monai", "timm"), file
