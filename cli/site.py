@@ -71,9 +71,8 @@ def add(
     if as_json:
         print_json(step)
         return
-    say(
-        f"Step {step.number}: learned {', '.join(step.structures)} from {step.patients} patients in {step.seconds:.0f} s."
-    )
+    names = ", ".join(step.structures)
+    say(f"Step {step.number}: learned {names} from {step.patients} patients in {step.seconds:.0f} s.")
     if step.dice:
         print_dice(f"Dice on {step.held_out} held out", {step.number: step.dice})
     if step.agreement:
@@ -133,9 +132,7 @@ def evaluate(
         ]
         print_table("Means over cases", ("structure", "cases", "one empty", *metrics), means)
         say(f"Mean Dice: {_number(done.mean_dice, 3)}", style="bold")
-        say(
-            "If mask or label is empty, both kinds of Dice are 0 and there is no HD95. If both are, the case is left out."
-        )
+        say("One of mask and label empty: both kinds of Dice are 0, with no HD95. Both empty: left out.")
     _raise_failures(done.failures)
 
 

@@ -1,11 +1,11 @@
 """Settings: a method's preset from `configs/`, overlaid with the user's file."""
 
+from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from medcss import configs
 from medcss.errors import ConfigError
 from medcss.io.style import Style
 from medcss.records import Record, read_toml
@@ -13,6 +13,8 @@ from medcss.records import Record, read_toml
 SITE_METHODS = ("branch", "moments", "star", "pmcd")
 FROZEN_METHODS = ("branch", "moments")
 """These never train the encoder, so their steps are independent of each other."""
+
+PRESETS = Path(str(resources.files("medcss.configs")))
 
 Width = Annotated[int, Field(ge=1, le=1024)]
 
@@ -113,7 +115,7 @@ def load_config(method: str | None = None, file: Path | None = None) -> Config:
 
 
 def preset(name: str) -> dict[str, Any]:
-    return read_toml(Path(configs.__file__).with_name(f"{name}.toml"))
+    return read_toml(PRESETS / f"{name}.toml")
 
 
 def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

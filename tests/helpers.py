@@ -44,7 +44,8 @@ def voxels(path):
 def edited(datalist, folder, edit):
     """A copy of a datalist in another folder, as `edit` leaves it."""
     listing = json.loads(datalist.read_text())
-    listing["training"] = [{part: str(datalist.parent / file) for part, file in c.items()} for c in listing["training"]]
+    for case in listing["training"]:
+        case |= {part: str(datalist.parent / case[part]) for part in ("image", "label")}
     edit(listing)
     folder.mkdir(exist_ok=True)
     (copy := folder / datalist.name).write_text(json.dumps(listing))

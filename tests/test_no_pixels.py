@@ -19,7 +19,7 @@ PATTERN = np.array([311, -77, 902, 145, -403, 618, 29, 733], np.int16)
 
 def traces(export):
     """Every form in which a name, an ID, a UID, a date or the planted pixels might have been stored."""
-    first = sorted(export.rglob("*.dcm"))[0]
+    first = min(export.glob("0/CT/*"))
     tags = pydicom.dcmread(first)
     texts = ["Zzyzx", "Quorra", ID, tags.StudyInstanceUID, tags.PatientBirthDate, export.name]
     texts += [hashlib.sha256(data).hexdigest()[:16] for data in (f"{ID}0".encode(), first.read_bytes())]

@@ -12,6 +12,9 @@ from medcss.data.scan import POSITIONS
 MAX_DEGREES = 15.0
 MAX_SCALE = 1.25
 MAX_STRETCH = 1.1
+BEND = 0.025
+"""The deviation of a smooth displacement, as a share of the patch."""
+ABSOLUTE_STRENGTH, RELATIVE_STRENGTH = 0.25, 0.7
 REACH = 1.6
 """How much larger than a patch the window must be from which it is warped."""
 
@@ -19,15 +22,15 @@ REACH = 1.6
 class RandWarp(Randomizable, Transform):
     """Rotate, scale and bend each window, and cut the patch from its middle. It never mirrors: organs have sides."""
 
-    def __init__(self, patch: tuple[int, int], *, bend: float) -> None:
-        self.patch, self.bend = patch, bend
+    def __init__(self, patch: tuple[int, int]) -> None:
+        self.patch = patch
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         count = len(windows)
         angle = np.radians(self.R.uniform(-MAX_DEGREES, MAX_DEGREES, count))
         scale = MAX_SCALE ** self.R.uniform(-1, 1, (count, 1, 1)) * MAX_STRETCH ** self.R.uniform(-1, 1, (count, 1, 2))
         warp = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1) * scale
-        bend = self.R.normal(0, self.bend * min(self.patch), (count, 2, 4, 4))
+        bend = self.R.normal(0, BEND * min(self.patch), (count, 2, 4, 4))
         # Some patches stay as sharp as the scans that will be segmented.
         plain = self.R.uniform(size=count) < 0.25
         warp[plain], bend[plain] = np.eye(2), 0
@@ -64,10 +67,5 @@ class RandAppearance(Randomizable, Transform):
 
 def augmentation(patch: tuple[int, int], inputs: int, channels: int, *, absolute: bool) -> Compose:
     """For stacks of `inputs` input channels followed by labels. An `absolute` scale, as CT's, varies much less."""
-    import os
-
-    steps = [
-        RandWarp(patch, bend=float(os.environ.get("BEND", 0.025))),
-        RandAppearance(inputs, channels, strength=float(os.environ.get("STR", 1)) * (0.25 if absolute else 0.7)),
-    ]
-    return Compose(steps, map_items=False)
+    appearance = RandAppearance(inputs, channels, strength=ABSOLUTE_STRENGTH if absolute else RELATIVE_STRENGTH)
+    return Compose([RandWarp(patch), appearance], map_items=False)

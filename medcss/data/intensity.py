@@ -15,7 +15,7 @@ GLANCE_VOXELS = 200_000
 
 
 def glance(channel: np.ndarray) -> np.ndarray:
-    """A regular sample of a volume that is enough for its percentiles, whichever way its axes run."""
+    """A regular sample of a volume that is enough for its percentiles."""
     step = max(1, int((channel.size / GLANCE_VOXELS) ** (1 / 3)))
     return channel[::step, ::step, ::step].astype(np.float32)
 

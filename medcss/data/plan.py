@@ -10,7 +10,7 @@ Millimetres = Annotated[float, Field(ge=0.01, le=64)]
 
 
 class View(Record):
-    """The grid and intensities that the encoder sees. Steps with equal views share its pass, and their moments merge."""
+    """The grid and intensities that the encoder sees. Steps of one view share its pass, and their moments merge."""
 
     modality: str = Field(pattern=r"^[A-Z]{2,8}$")
     """A DICOM code. "OT" where neither the files nor the intensities tell."""

@@ -59,12 +59,12 @@ class Sampler:
         return Batch(images, targets, patches.new_tensor(annotated)[:, :, None, None], 1 - ignored)
 
     def _pick(self, items: Sequence[T]) -> T:
-        return items[self.random.integers(len(items))]
+        return items[int(self.random.integers(len(items)))]
 
     def _in_structure(self, target: Patch, *, near: bool) -> np.ndarray:
         tries = self.random.integers(sizes(target.box), size=(256, 3))
         filled = target.values.numpy()[tuple(tries.T)] > 0
-        point = tries[filled.argmax()] if filled.any() else self._pick(target.values.nonzero().numpy())
+        point = tries[filled.argmax()] if filled.any() else self.random.choice(target.values.nonzero().numpy())
         centre = point + [s.start for s in target.box] + self.random.uniform(-0.3, 0.3, 3) * [0, *self.plan.patch]
         if near:
             end = self._pick([target.box[0].start, target.box[0].stop - 1])
@@ -89,10 +89,6 @@ class Sampler:
 
     def _context(self) -> list[int]:
         """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""
-        import os
-
-        if os.environ.get("NOCTX"):
-            return list(CONTEXT)
         offsets = np.round(np.array(CONTEXT) * MAX_SCALE ** self.random.uniform(-1, 1))
         below, above = self.random.integers(4 * max(CONTEXT), size=2)
         return offsets.clip(-below, above).astype(int).tolist()

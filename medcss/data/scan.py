@@ -83,7 +83,7 @@ class Scan:
 
     def body(self, slices: Sequence[int]) -> Box:
         """The rows and columns that hold tissue in any of these slices."""
-        return (*bounding_box(self.body_rows[slices].any(0)), *bounding_box(self.body_columns[slices].any(0)))
+        return tuple(bounding_box(lines[slices].max(0))[0] for lines in (self.body_rows, self.body_columns))
 
     def inputs(self, slices: Sequence[int], window: Box, offsets: Sequence[int] = CONTEXT) -> torch.Tensor:
         """(slice, input channel, row, column). The window may reach beyond the scan."""
@@ -103,7 +103,7 @@ class Scan:
         labels = torch.zeros(len(names) + 1, *sizes(box))
         for n, patch in enumerate([*map(self.targets.get, names), self.ignored]):
             if patch is not None and all(sizes(shared := intersect(box, patch.box))):
-                labels[n, *relative(shared, box)] = patch.values[relative(shared, patch.box)]
+                labels[n][relative(shared, box)] = patch.values[relative(shared, patch.box)]
         return labels[:, 0]
 
 

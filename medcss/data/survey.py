@@ -63,7 +63,7 @@ class Survey:
     def of(cls, image: Volume, labels: Labels) -> Self:
         ras = list(Axes.of(image, slice_axis=2).order[::-1])
         hounsfield = hounsfield_channels(image)
-        body_mm = sizes(bounding_box(find_body(image.array[0], hounsfield=0 in hounsfield))) * image.spacing
+        body_mm = image.spacing * sizes(bounding_box(find_body(image.array[0], hounsfield=0 in hounsfield)))
         shapes = {name: Shape.of(mask, image, ras) for name, mask in labels.masks.items() if mask.voxels}
         return cls(image.modality, len(image.array), hounsfield, image.spacing[ras], body_mm[ras], shapes)
 

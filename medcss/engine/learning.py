@@ -42,7 +42,8 @@ from medcss.privacy.schema import StepRecord, Structure
 DEFAULT_ITERATIONS = {"cpu": 3000, "cuda": 10000}
 """For one structure. It grows with the square root of their number."""
 EPOCH_BATCHES = (8, 24)
-"""Patches have no natural epoch. One batch a patient, within these bounds, makes counts follow a cohort's size."""
+"""Patches have no natural epoch. One batch a patient, within these bounds, makes counts follow a cohort's size.
+A step with many structures takes three batches for each, so that it meets them all."""
 LEAST_TRAINING_SECONDS = 1.0
 
 
@@ -126,11 +127,6 @@ class Learner:
         surveys = {}
 
         def visit(case: Case, image: Volume, labels: Labels) -> None:
-            if self.shared and (reason := mismatch(self.shared[0].record.plan.view, image)):
-                raise DataError(
-                    f"{case.name}: a {self.config.method} site has one network, and {reason}. Use a branch site, in"
-                    " which each step has its own."
-                )
             surveys[case] = Survey.of(image, labels)
             self.progress("Checking", len(surveys) / len(self.dataset.cases))
             self.allowance.require()
@@ -140,7 +136,8 @@ class Learner:
 
     def _plan(self) -> Plan:
         first = self.shared[0].record.plan if self.shared else None
-        plan = make_plan(list(self.surveys.values()), self.config.plan, self.hardware.device.type, first and first.view)
+        view = first.view if first else None
+        plan = make_plan(list(self.surveys.values()), self.config.plan, self.hardware.device.type, view)
         return first.model_copy(update={"sparse_search": plan.sparse_search}) if first else plan
 
     def _read(self, recorder: Recorder | None) -> tuple[Cohort, Review]:
@@ -159,6 +156,9 @@ class Learner:
 
     def _load(self, case: Case) -> tuple[Volume, Labels, Scan]:
         image = case.load_image()
+        if reason := mismatch(self.plan.view, image):
+            remedy = "A branch site can learn from several kinds of scan." if self.shared else "Leave the scan out."
+            raise DataError(f"{case.name}: the step cannot read it, since {reason}. {remedy}")
         labels = case.load_labels(image, self.names)
         return image, labels, Scan.of(image, self.plan.view).with_labels(labels)
 
@@ -176,7 +176,7 @@ class Learner:
     def _train(self, cohort: Cohort, review: Review, backbone: Backbone | None) -> tuple[Method, int]:
         own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})
         sampler = partial(Sampler, cohort, self.names, device=self.hardware.device)
-        length = int(np.clip(len(self.labelled) - len(self.held_out), *EPOCH_BATCHES))
+        length = max(int(np.clip(len(self.labelled) - len(self.held_out), *EPOCH_BATCHES)), 3 * len(self.names))
         lesson = Lesson(
             self.config,
             self.hardware,

@@ -45,7 +45,7 @@ class Describer:
             return None
         deepest = self.backbone.encode(scan.inputs(slices, window).to(self.backbone.hardware.device), self.view)[-1]
         shares = torch.stack([scan.labels([""], index, window)[:1] for index in slices])
-        shares = functional.adaptive_avg_pool2d(shares, deepest.shape[2:])
+        shares = functional.adaptive_avg_pool2d(shares, (deepest.shape[2], deepest.shape[3]))
         shares /= shares.sum((2, 3), keepdim=True).clamp_min(1e-9)
         features = deepest.movedim(1, -1).flatten(0, 2).float().cpu()[_quantiles(shares.flatten(), CELLS)]
         return Prototype.of(features.numpy()).as_one_patient()

@@ -29,7 +29,7 @@ class Finding:
 
 
 def candidates(probability: Patch, *, single: bool) -> Iterator[Patch]:
-    """Readings of the probabilities, likeliest first: for a one-piece structure, each large piece without its strays."""
+    """What the structure may be, likeliest first. If it comes in one piece: each large piece, without strays."""
     if not (above := (probability.values > 0.5).numpy()).any():
         return
     if not single:

@@ -1,7 +1,7 @@
 """From a scan to its structures, by every source that may speak on it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from medcss.config import Config
@@ -51,7 +51,8 @@ class Segmenter:
         return [_settle(image, panel, seen, refusals) for panel in panels]
 
     def _look(self, image: Volume, sources: Sequence[Source]) -> dict[Source, dict[str, Patch | None]]:
-        describer = cache(lambda: Describer(image, self.sources.backbone))
+        # A bare file states no modality, and must be described as the step's own scans were.
+        describer = cache(lambda modality: Describer(replace(image, modality=modality), self.sources.backbone))
         seen = {}
         for view in dict.fromkeys(source.view for source in sources):
             scan = Scan.of(image, view)
@@ -61,7 +62,7 @@ class Segmenter:
                 encode = own or partial(self.sources.backbone.encode, view=view)
                 found = read_scan(scan, view.zoom, encode, [s.reader for s in sharing], self.sources.hardware)
                 for source, patches in zip(sharing, found, strict=True):
-                    seen[source] = _believe(patches, source.claims, scan.grid, describer)
+                    seen[source] = _believe(patches, source.claims, scan.grid, partial(describer, view.modality))
         return seen
 
 

@@ -52,7 +52,7 @@ class SoftmaxMethod(Method):
     def grow(cls, network: Network, classes: int) -> None:
         """MiB's start: new classes take equal shares of the background's probability, and old ones keep theirs."""
         if network.heads:
-            first, head = network.heads[0], network.add_head(classes)
+            first, head = network.heads.at(0), network.add_head(classes)
             first.bias[0] -= math.log(classes + 1)
             head.weight.copy_(first.weight[:1])
             head.bias.fill_(first.bias[0])

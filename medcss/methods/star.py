@@ -136,7 +136,7 @@ class Star(Method):
         self.repetition = settings.background_repetition * missing.background / max(background, 1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
-        settings, head, output = self.config.star, self.network.heads[-1], self.network(batch.images)
+        settings, head, output = self.config.star, self.network.heads.at(-1), self.network(batch.images)
         logits, known = output.logits[:, len(self.lesson.old) :], batch.known
         image = bce(logits, batch.targets, known, settings.positive_weight)
         if weight := self.config.training.dice_weight:
@@ -156,7 +156,8 @@ class Star(Method):
         return total + settings.sad_weight * apart
 
     def remember(self) -> Statistics:
-        background, prototypes = 0.0, {}
+        background = 0.0
+        prototypes: dict[str, Prototype] = {}
         for count, classes in self.class_features(lambda output: output.features):
             background += count
             for name, found in zip(self.lesson.new, map(Prototype.of, classes), strict=True):

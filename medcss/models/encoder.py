@@ -85,11 +85,11 @@ def _download(name: str) -> Path:
     """The one use of the network. A file that is in the cache is not asked after again."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    file = {"repo_id": f"timm/{name}", "filename": "model.safetensors"}
-    if isinstance(cached := try_to_load_from_cache(**file), str):
+    file = (f"timm/{name}", "model.safetensors")
+    if isinstance(cached := try_to_load_from_cache(*file), str):
         return Path(cached)
     try:
-        return Path(hf_hub_download(**file))
+        return Path(hf_hub_download(*file))
     except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
         raise ConfigError(
             f"the encoder {name} could not be downloaded ({type(error).__name__}). With no internet, copy"

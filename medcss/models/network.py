@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -39,19 +40,36 @@ class Output:
     """(B, class, H, W) in fp32, at the input's resolution, oldest class first."""
 
 
+class Head(nn.Conv2d):
+    """One step's classifier."""
+
+    bias: nn.Parameter
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes, 1)
+        nn.init.constant_(self.bias, PRIOR_LOGIT)
+
+
+class Heads(nn.ModuleList):
+    holds: torch.Tensor
+    """(outer class, inner class): 1 where one lies inside the other. Only softmax methods have it."""
+
+    def at(self, step: int) -> Head:
+        return cast(Head, self[step])
+
+
 class Network(nn.Module):
     def __init__(self, encoder: Encoder, model: Architecture, inputs: Inputs, heads: Sequence[int] = ()) -> None:
         super().__init__()
         self.inputs = inputs
         self.encoder = encoder
         self.decoder = Decoder(model, encoder.widths, inputs.channels, inputs.zoom, inputs.patch)
-        self.heads = nn.ModuleList()
+        self.heads = Heads()
         for classes in heads:
             self.add_head(classes)
 
-    def add_head(self, classes: int) -> nn.Conv2d:
-        head = nn.Conv2d(self.decoder.width, classes, 1).to(next(self.decoder.parameters()).device)
-        nn.init.constant_(head.bias, PRIOR_LOGIT)  # type: ignore[arg-type]
+    def add_head(self, classes: int) -> Head:
+        head = Head(self.decoder.width, classes).to(next(self.decoder.parameters()).device)
         self.heads.append(head)
         return head
 

@@ -1,0 +1,57 @@
+"""What the benchmarks share: the data sets' steps, and timed runs of the command line."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+STEPS = {
+    "head_neck": ("brainstem,spinal_cord", "mandible", "right_parotid,left_parotid"),
+    "hippocampus": ("anterior", "posterior"),
+    "abdomen_mr": ("liver", "right_kidney,left_kidney,spleen"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_gib: float
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.output)
+
+
+def run(*command: object) -> Run:
+    """The wall-clock time and peak memory of a whole process. It needs Linux."""
+    started = time.monotonic()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(map(str, command))}")
+    return Run(output, time.monotonic() - started, usage.ru_maxrss / 2**20)
+
+
+def medcss(*arguments: object) -> Run:
+    return run(Path(sys.executable).with_name("medcss"), *arguments)
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("data", type=Path, help="the folder that holds head_neck, hippocampus and abdomen_mr")
+    arguments.add_argument("work", type=Path, help="a folder for the sites, which the benchmarks share")
+    return arguments
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
