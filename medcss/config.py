@@ -70,6 +70,7 @@ class Star(Record):
     replay: bool = True
     background_repetition: bool = True
     ocfm_weight: NonNegativeFloat = 5.0
+    ocfm_on_spread: bool = False
     sad_weight: NonNegativeFloat = 0.05
     positive_weight: PositiveFloat = 4.0
 

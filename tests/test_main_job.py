@@ -122,9 +122,8 @@ def test_separate_masks_equal_the_apis(medcss, taught, cohorts, tmp_path):
 
 @pytest.mark.parametrize("command", ["--help", "status", "audit"])
 def test_reporting_commands_start_without_torch(taught, command):
-    script = (
-        "import atexit as a, sys, medcss.cli.main as m; a.register(lambda: print('torch' in sys.modules)); m.main()"
-    )
+    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+    script += "from medcss.cli.main import main; main()"
     arguments = [command] if command.startswith("-") else [command, str(taught.store.path)]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("False\n")

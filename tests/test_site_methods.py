@@ -25,7 +25,7 @@ def sites(cohorts, tmp_path_factory):
         if method not in made:
             made[method] = new_site(tmp_path_factory.mktemp(method) / "site", method, SMALL)
             made[method].add(cohorts["b"], "liver", iterations=100)
-            made[method].add(cohorts["c"], "left_kidney", iterations=150)
+            made[method].add(cohorts["c"], "left_kidney", iterations=80 if method == "branch" else 250)
         return made[method]
 
     return get

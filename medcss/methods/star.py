@@ -149,8 +149,11 @@ class Star(Method):
         background = on_grid(batch.unlabelled * ~old, features) * batch.annotated
         replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()
         total = mbce(image, replayed, head(output.features).float(), background, self.repetition)
-        held = resize(batch.unlabelled * old, features.shape[2:])
-        total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), held)
+        held = batch.unlabelled * old
+        if settings.ocfm_on_spread:
+            # Nothing else stops an old class from flooding the background, since no loss reads the old heads.
+            held = held + (output.logits[:, : len(self.lesson.old)].amax(1, keepdim=True) > 0) * ~old * batch.valid
+        total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), resize(held, features.shape[2:]))
         with torch.autocast(features.device.type, enabled=False):
             apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.directions)
         return total + settings.sad_weight * apart
