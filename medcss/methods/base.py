@@ -83,7 +83,7 @@ class Method:
             features = pick(self.network(batch.images))
             vectors = cells(features)
             # Relative to its own peak, even a lesion that is smaller than a cell fills one.
-            share = functional.adaptive_avg_pool2d(batch.targets, features.shape[2:])
+            share = functional.adaptive_avg_pool2d(batch.targets, (features.shape[2], features.shape[3]))
             inside = cells(share > share.amax((2, 3), keepdim=True) / 2)
             background = float(on_grid(batch.unlabelled, features).sum())
             yield background, [vectors[members].float().cpu().numpy() for members in inside.T]

@@ -22,7 +22,7 @@ LATER_ONLY: dict[str, Any] = {
     "kept_images": True,
     "schedule": {"later_iterations"},
     "training": {"later_lr", "new_head_lr_factor"},
-    "star": {"replay", "background_repetition", "ocfm_weight", "background_ocfm_weight", "sad_weight"},
+    "star": {"replay", "background_repetition", "ocfm_weight", "sad_weight"},
     "pmcd": {"kd_weight", "kd_temperature", "prototype_weight", "prototype_temperature", "prototype_update"},
     "baselines": {"lwf_weight", "mib_weight", "pod_feature_weight", "pod_logit_weight", "dkd_weight", "freeze_norms"},
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -13,6 +13,8 @@ from medcss.protocols.layouts import VOID
 from medcss.protocols.results import Results
 
 ACROSS = 3
+HUE_STEP = 0.618
+"""The golden ratio keeps any run of classes well apart on the colour wheel."""
 LEGEND_ENTRIES = 40
 LINES = {"all": "#222222", "old": "#1f77b4", "new": "#e07b00"}
 
@@ -33,8 +35,10 @@ def draw_curve(results: Results, path: Path) -> None:
 
 def draw_photos(rows: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]], names: Sequence[str], path: Path) -> None:
     """Each (image, truth, prediction) as a pair of tiles."""
-    palette = np.concatenate([colormaps[name](range(20))[:, :3] for name in ("tab20", "tab20b", "tab20c")])
-    colours = np.resize(np.roll(palette, 1, axis=0), (VOID + 1, 3))
+    values = np.arange(VOID + 1)
+    colours = hsv_to_rgb(
+        np.column_stack([values * HUE_STEP % 1, 1 - 0.45 * (values % 2), 1 - 0.35 * (values % 3 == 0)])
+    )
     colours[0], colours[VOID] = 0, 1
     height = -(-len(rows) // ACROSS)
     figure = Figure(figsize=(4.6 * ACROSS, 2.1 * height + 0.8), layout="constrained")

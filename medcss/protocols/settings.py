@@ -19,7 +19,7 @@ ABLATIONS: dict[str, dict[str, dict[str, Any]]] = {
     "star": {
         "no-replay": {"replay": False},
         "no-br": {"background_repetition": False},
-        "no-ocfm": {"ocfm_weight": 0, "background_ocfm_weight": 0},
+        "no-ocfm": {"ocfm_weight": 0},
         "no-sad": {"sad_weight": 0},
     },
     "pmcd": {"kd-only": {"prototype_weight": 0}, "static-prototypes": {"prototype_update": "never"}},

@@ -1,6 +1,7 @@
 """A method that trains a network, on photographs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -44,8 +45,10 @@ class Trained:
         train(method, loader, Budget(iterations), report)
         if Ranks.current().first:
             with self.hardware.autocast():
-                # As a checkpoint holds them, so that a resumed run equals one that was never stopped.
-                self.memory = as_statistics(as_tensor(method.remember()))
+                memory = method.remember()
+            seen = {name: prototype for name, prototype in memory.prototypes.items() if prototype.count}
+            # Rounded as in a checkpoint, so that a resumed run equals one that was never stopped.
+            self.memory = as_statistics(as_tensor(replace(memory, prototypes=seen)))
 
     @torch.no_grad()
     def predict(self, photo: Photo, image: Image.Image) -> torch.Tensor:
