@@ -13,6 +13,7 @@ from medcss.site.site import Site
 
 STEPS = (("liver",), ("right_kidney", "left_kidney"))
 PATIENTS = 12
+ITERATIONS = 200
 TEST_PATIENTS = 4
 
 
@@ -25,7 +26,7 @@ class Demo:
     """Those worth a look."""
 
 
-def run_demo(folder: Path, *, minutes: float = 0.6, progress: Progress = silent) -> Demo:
+def run_demo(folder: Path, *, progress: Progress = silent) -> Demo:
     """Learn two steps from different patients, predict, export, import at a second site, and audit."""
     folder = _unused(folder)
     site = Site.create(folder / "site")
@@ -34,7 +35,7 @@ def run_demo(folder: Path, *, minutes: float = 0.6, progress: Progress = silent)
     for number, structures in enumerate(STEPS):
         first = TEST_PATIENTS + number * PATIENTS
         cohort = write_cohort(folder / "scans" / f"step{number}.json", range(first, first + PATIENTS))
-        site.add(cohort, structures, minutes=minutes, progress=progress)
+        site.add(cohort, structures, iterations=ITERATIONS, progress=progress)
         table[number] = site.evaluate(test, progress=progress).dice_after_step[number]
     picture = site.predict(test, folder / "masks", overlay=True, progress=progress).cases[0].files[-1]
     site.export(bundle := folder / "site.medcss")
