@@ -102,6 +102,12 @@ class Config(Record):
     pmcd: Pmcd = Pmcd()
     structures: dict[str, Style] = Field(default_factory=dict)
 
+    def anchored(self, file: Path | None) -> Self:
+        """With the path of the weights taken as relative to the config's `file`."""
+        if file is None or self.weights in ("hub", "random"):
+            return self
+        return self.model_copy(update={"weights": str((file.parent / Path(self.weights).expanduser()).absolute())})
+
 
 def load_config(method: str | None = None, file: Path | None = None) -> Config:
     """The preset of `method` (or of the method that `file` names), overlaid with `file`."""
@@ -109,10 +115,7 @@ def load_config(method: str | None = None, file: Path | None = None) -> Config:
     method = method or settings.get("method", "branch")
     if method not in SITE_METHODS:
         raise ConfigError(f"'{method}' is no method for a site. Choose one of: {', '.join(SITE_METHODS)}.")
-    config = Config.from_settings(overlay(preset(method), settings) | {"method": method}, file)
-    if file and config.weights not in ("hub", "random"):
-        return config.model_copy(update={"weights": str((file.parent / Path(config.weights).expanduser()).absolute())})
-    return config
+    return Config.from_settings(overlay(preset(method), settings) | {"method": method}, file).anchored(file)
 
 
 def preset(name: str) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from scipy import ndimage
 
 from medcss.config import PlanChoices
 from medcss.data.cohort import Cohort
-from medcss.data.grid import Axes, Grid, Patch, resample, whole
+from medcss.data.grid import Axes, Grid, Patch, resample
 from medcss.data.plan import View
 from medcss.data.sampler import Sampler
 from medcss.data.scan import CONTEXT, Scan
 from medcss.data.split import hold_out
 from medcss.data.survey import Survey, is_single, make_plan
+from medcss.io.boxes import whole
 from medcss.io.phantom import patient
 from medcss.io.volume import Labels, Mask, Volume
 from tests.io.phantom import AXIS_ORDERS, phantom, reorder
@@ -112,7 +113,7 @@ def test_batches_favour_the_structure_keep_its_side_and_mark_the_unknown():
     marked = replace(image, array=np.where(masks["left_kidney"], 3000, ndimage.gaussian_filter(image.array, 3))[:1])
     cohort.add(Scan.of(marked, plan.view).with_labels(labelled({"left_kidney": masks["left_kidney"]})), None)
     sampler = Sampler(cohort, ["left_kidney", "liver"], plan.model_copy(update={"batch": 64}), seed=[0], device="cpu")
-    batch = next(iter(sampler))
+    batch = next(sampler.batches())
     inside = batch.targets[:, 0] > 0.99
     assert inside.any((1, 2)).float().mean() > 0.5
     assert batch.images[:, CONTEXT.index(0)][inside].min() > 2.5

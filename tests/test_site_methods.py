@@ -96,6 +96,15 @@ def test_a_structure_that_a_case_does_not_annotate_is_not_taught_as_background(t
     assert overlap(masks_of(site, image)["liver"], truth["liver"]) > 0.7
 
 
+@pytest.mark.parametrize("method", ["branch", "star"])
+def test_a_case_may_lack_a_structure_that_it_annotates(tmp_path, method):
+    (image, masks), (other, _) = patient(1), patient(2)
+    cases = [(image, {"stomach": masks["stomach"]}), (other, {"stomach": np.zeros(other.shape, bool)})]
+    step = new_site(tmp_path / "site", method, SMALL).add(write_separate(tmp_path / "data", cases), iterations=2)
+    assert step.patients == 2
+    assert Site.open(tmp_path / "site").store.steps[0].record.structures[0].patients == 1
+
+
 def test_a_cohort_that_outgrows_the_cache_is_read_again_in_turn(cohorts, tmp_path, monkeypatch):
     seen = []
     at_hand = cohort.Cohort.at_hand

@@ -1,6 +1,5 @@
 """The way from a scan's own grid to a step's, and exactly back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +8,8 @@ import torch
 from nibabel import orientations
 
 from medcss.data.plan import View
-from medcss.io.volume import Box, Volume, bounding_box
+from medcss.io.boxes import Box, bounding_box, intersect, relative, shifted, sizes
+from medcss.io.volume import Volume
 
 KEEP_SLICES_WITHIN = 1.6
 KEEP_PIXELS_WITHIN = 1.25
@@ -110,35 +110,3 @@ def _triangle_weights(old: int, new: int) -> torch.Tensor:
     distance = ((torch.arange(new)[:, None] + 0.5) * step - 0.5 - torch.arange(old)).abs()
     weights = (1 - distance / max(step, 1)).clamp_min(0)
     return weights / weights.sum(dim=1, keepdim=True)
-
-
-def whole(shape: tuple[int, ...]) -> Box:
-    return tuple(slice(0, n) for n in shape)
-
-
-def sizes(box: Box) -> tuple[int, ...]:
-    return tuple(s.stop - s.start for s in box)
-
-
-def intersect(a: Box, b: Box) -> Box:
-    starts = [max(s.start, t.start) for s, t in zip(a, b, strict=True)]
-    return tuple(slice(start, max(start, min(s.stop, t.stop))) for start, s, t in zip(starts, a, b, strict=True))
-
-
-def relative(inner: Box, outer: Box) -> Box:
-    return tuple(slice(s.start - t.start, s.stop - t.start) for s, t in zip(inner, outer, strict=True))
-
-
-def shifted(inner: Box, outer: Box) -> Box:
-    """The inverse of `relative`."""
-    return tuple(slice(s.start + t.start, s.stop + t.start) for s, t in zip(inner, outer, strict=True))
-
-
-def grow(box: Box, margins: tuple[int, ...], shape: tuple[int, ...]) -> Box:
-    return intersect(tuple(slice(s.start - m, s.stop + m) for s, m in zip(box, margins, strict=True)), whole(shape))
-
-
-def hull(boxes: Sequence[Box]) -> Box:
-    """The smallest box that holds all of them."""
-    filled = [box for box in boxes if all(sizes(box))] or [whole((0, 0, 0))]
-    return tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*filled, strict=True))

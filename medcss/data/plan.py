@@ -1,8 +1,8 @@
 """How a step looks at scans."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from medcss.records import Record
 
@@ -23,6 +23,12 @@ class View(Record):
     pixel_mm: Millimetres
     zoom: Literal[1, 2] = 2
     """Slices are enlarged by this much for the encoder, whose finest features have half its input's resolution."""
+
+    @model_validator(mode="after")
+    def _channels_exist(self) -> Self:
+        if max(self.hounsfield, default=0) >= self.channels:
+            raise ValueError("hounsfield names a channel that there is not")
+        return self
 
 
 class Plan(Record):

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from medcss.data.grid import Patch, grow, relative, sizes
+from medcss.data.grid import Patch
 from medcss.data.plan import View
 from medcss.data.scan import Scan
+from medcss.io.boxes import grow, relative, sizes
 from medcss.io.names import fold
 
 NEAR_CELLS, SHELL_CELLS = 2, 6

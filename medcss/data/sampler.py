@@ -11,9 +11,10 @@ import torch
 from medcss.data.augment import MAX_SCALE, REACH, augmentation
 from medcss.data.batch import Batch
 from medcss.data.cohort import Cohort
-from medcss.data.grid import Patch, sizes
+from medcss.data.grid import Patch
 from medcss.data.plan import Plan
 from medcss.data.scan import CONTEXT, Scan, input_channels
+from medcss.io.boxes import sizes
 
 T = TypeVar("T")
 
@@ -28,17 +29,20 @@ class Sampler:
     def __init__(
         self, cohort: Cohort, names: Sequence[str], plan: Plan, *, seed: Sequence[int], device: torch.device
     ) -> None:
-        self.cohort, self.names, self.plan, self.device = cohort, names, plan, device
+        self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
         self.random = np.random.default_rng(seed)
         self.inputs = input_channels(plan.view)
         absolute = len(plan.view.hounsfield) == plan.view.channels
         self.augment = augmentation(plan.patch, self.inputs, plan.view.channels, absolute=absolute)
-        self.augment.set_random_state(int(self.random.integers(1 << 31)))
 
-    def __iter__(self) -> Iterator[Batch]:
-        for iteration in itertools.count(1):
-            yield self._batch(self.cohort.at_hand())
-            if iteration % SWAP_EVERY == 0:
+    def batches(self, start: int = 0) -> Iterator[Batch]:
+        """From the `start`th on. Each has a seed of its own, so the ones before need not be drawn."""
+        for number in itertools.count():
+            if number >= start:
+                self.random = np.random.default_rng([*self.seed, number])
+                self.augment.set_random_state(int(self.random.integers(1 << 31)))
+                yield self._batch(self.cohort.at_hand())
+            if (number + 1) % SWAP_EVERY == 0:
                 self.cohort.rotate()
 
     def _batch(self, scans: Sequence[Scan]) -> Batch:

@@ -8,11 +8,12 @@ from typing import Self
 import numpy as np
 import torch
 
-from medcss.data.grid import Axes, Grid, Patch, grow, intersect, relative, sizes, whole, world_axes
+from medcss.data.grid import Axes, Grid, Patch, world_axes
 from medcss.data.intensity import AIR_HU, find_body, normalise
 from medcss.data.plan import View
 from medcss.errors import DataError
-from medcss.io.volume import Box, Labels, Mask, Volume, bounding_box
+from medcss.io.boxes import Box, bounding_box, grow, intersect, relative, sizes, whole
+from medcss.io.volume import Labels, Mask, Volume
 
 CONTEXT = (-6, -4, -2, -1, 0, 1, 2, 4, 6)
 """The neighbouring slices that a network sees as channels."""

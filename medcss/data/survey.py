@@ -10,10 +10,11 @@ import numpy as np
 from scipy import ndimage
 
 from medcss.config import PlanChoices
-from medcss.data.grid import Axes, sizes
+from medcss.data.grid import Axes
 from medcss.data.intensity import find_body, hounsfield_channels
 from medcss.data.plan import Plan, View
-from medcss.io.volume import Labels, Mask, Volume, bounding_box
+from medcss.io.boxes import bounding_box, sizes
+from medcss.io.volume import Labels, Mask, Volume
 
 PIXEL_LADDER_MM = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 SLICE_LADDER_MM = (0.125, 0.4, 1.0, 2.5, 6.0)

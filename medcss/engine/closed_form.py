@@ -55,7 +55,8 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
 
 def moments_reader(moments: Moments, view: View, backbone: Backbone, *, sparse_search: bool) -> Reader:
     features = backbone.random_features(view)
-    weights = torch.from_numpy(moments.solve() / LEVELS).to(backbone.hardware.device, torch.float32)
+    solution = np.pad(moments.solve(), ((0, SIZE - len(moments.targets)), (0, 0)))  # A leading block of G will do.
+    weights = torch.from_numpy(solution / LEVELS).to(backbone.hardware.device, torch.float32)
 
     def read(images: torch.Tensor, stages: Stages) -> torch.Tensor:
         with torch.autocast(images.device.type, enabled=False):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from medcss.data.grid import Patch, grow, hull, intersect, relative, shifted, sizes, whole
+from medcss.data.grid import Patch
 from medcss.data.plan import Plan
 from medcss.data.scan import MARGIN_PIXELS, Scan, colour_channels, input_channels
-from medcss.io.volume import Box, bounding_box
+from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
 from medcss.models.device import Hardware
 from medcss.models.network import Inputs
 

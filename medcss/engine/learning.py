@@ -1,4 +1,4 @@
-"""One step, from a data set to what is kept of it. Nothing here touches the disk but to read scans."""
+"""One step, from a data set to what is kept of it."""
 
 import itertools
 import secrets
@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from medcss.data.split import hold_out
 from medcss.data.survey import Survey, is_single, make_plan
 from medcss.engine.allowance import Allowance, Progress, silent
 from medcss.engine.backbone import Backbone
+from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
 from medcss.engine.inference import network_inputs
 from medcss.engine.loop import Budget, train
@@ -35,9 +37,9 @@ from medcss.memory.statistics import Statistics
 from medcss.methods.base import Lesson, Method
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
-from medcss.models.encoder import load_encoder
+from medcss.models.encoder import Encoder, load_encoder
 from medcss.models.network import Network
-from medcss.privacy.schema import StepRecord, Structure
+from medcss.privacy.schema import Leakage, StepRecord, Structure
 
 DEFAULT_ITERATIONS = {"cpu": 3000, "cuda": 10000}
 """For one structure. It grows with the square root of their number."""
@@ -55,18 +57,19 @@ def learn(
     *,
     seed: int = 0,
     progress: Progress = silent,
+    checkpoint: Path | None = None,
 ) -> Learned | None:
     """Learn the data set's structures. Under `torchrun`, ranks other than the first only train, and return None."""
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            return Learner(config, dataset, earlier, allowance, seed, progress).run()
+            return Learner(config, dataset, earlier, allowance, seed, progress, checkpoint).run()
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
         raise TrainingError(
-            "out of memory, so nothing was stored. In the site's config.toml, lower plan.batch or plan.patch, or raise"
+            "out of memory, so nothing was stored. In the config, lower plan.batch or plan.patch, or raise"
             " plan.pixel_mm."
         ) from None
 
@@ -80,9 +83,10 @@ class Learner:
         allowance: Allowance,
         seed: int,
         progress: Progress,
+        checkpoint: Path | None,
     ) -> None:
         self.config, self.dataset, self.earlier = config, dataset, earlier
-        self.allowance, self.seed, self.progress = allowance, seed, progress
+        self.allowance, self.seed, self.progress, self.checkpoint = allowance, seed, progress, checkpoint
         self.ranks, self.names = Ranks.current(), dataset.structures
         self.hardware = Hardware.of(config)
         self.shared = earlier if config.method not in FROZEN_METHODS else ()
@@ -93,35 +97,47 @@ class Learner:
         for case, survey in self.surveys.items():
             self.labelled.setdefault(case.patient, set()).update(survey.shapes)
         self.held_out = hold_out(self.labelled, config.training.held_out, seed)
+        self.cohort, self.review = Cohort(), Review(config, self.plan, self.names, allowance)
 
     def run(self) -> Learned | None:
-        backbone = recorder = method = None
-        if self.config.method in FROZEN_METHODS:
-            backbone = Backbone(self.config)
-            for step in self.earlier:
-                require_encoder(step, backbone)
-            recorder = Recorder(self.dataset, self.plan.view, backbone) if self.ranks.first else None
-        cohort, review = self._read(recorder)
-        statistics = self._new_statistics(recorder) if recorder else Statistics()
-        leakage = recorder.leakage() if recorder else []
-        iterations, trained = 0, {}
-        if self.config.method in METHODS:
-            method, iterations = self._train(cohort, review, backbone)
+        return self._independent_step() if self.config.method in FROZEN_METHODS else self._cumulative_step()
+
+    def _independent_step(self) -> Learned | None:
+        """Statistics on the frozen encoder, and for `branch` a decoder too."""
+        backbone = Backbone(self.config)
+        for step in self.earlier:
+            require_encoder(step, backbone)
+        recorder = Recorder(self.dataset, self.plan.view, backbone)
+        self._read(recorder)
+        statistics, leakage = self._new_statistics(recorder), recorder.leakage()
+        method, iterations = self._train(backbone.encoder) if self.config.method in METHODS else (None, 0)
         if not self.ranks.first:
             return None
+        trained = weights_of(method.network, with_encoder=False) if method else {}
+        leakage += self.review.weight_leakage(method) if method else []
+        record = self._record(backbone.encoder.digest, iterations, leakage)
+        unseen = Learned(record, recorder.statistics(with_held_out=False), trained)
+        return Learned(self._scored(unseen, backbone), statistics, trained)
+
+    def _cumulative_step(self) -> Learned | None:
+        """The site's one network trains on."""
+        encoder = None if self.shared else load_encoder(self.config.model, self.config.weights)
+        self._read(None)
+        method, iterations = self._train(encoder)
+        if not self.ranks.first:
+            return None
+        with self.hardware.autocast():
+            statistics = method.remember()
+        trained = weights_of(method.network, with_encoder=True)
+        digest = encoder.digest if encoder else self.shared[0].record.encoder_hash
+        record = self._record(digest, iterations, self.review.weight_leakage(method))
+        return Learned(self._scored(Learned(record, statistics, trained), None), statistics, trained)
+
+    def _scored(self, step: Learned, backbone: Backbone | None) -> StepRecord:
         self.progress("Scoring", 0)
-        if method:
-            with self.hardware.autocast():
-                statistics = statistics if recorder else method.remember()
-            trained = weights_of(method.network, with_encoder=method.trains_encoder)
-            leakage += review.weight_leakage(method)
-        record = self._record((backbone or method.network).encoder.digest, iterations)  # type: ignore[union-attr]
-        unseen = Learned(record, recorder.statistics(with_held_out=False) if recorder else statistics, trained)
-        dice, agreement = review.score(unseen, self.shared, backbone)
-        results = {"dice": dice, "agreement": agreement, "leakage": tuple(leakage)}
-        return Learned(
-            record.model_copy(update=results | {"seconds": round(self.allowance.elapsed, 1)}), statistics, trained
-        )
+        dice, agreement = self.review.score(step, self.shared, backbone)
+        seconds = round(self.allowance.elapsed, 1)
+        return step.record.model_copy(update={"dice": dice, "agreement": agreement, "seconds": seconds})
 
     def _check(self) -> dict[Case, Survey]:
         surveys = {}
@@ -140,19 +156,22 @@ class Learner:
         plan = make_plan(list(self.surveys.values()), self.config.plan, self.hardware.device.type, view)
         return first.model_copy(update={"sparse_search": plan.sparse_search}) if first else plan
 
-    def _read(self, recorder: Recorder | None) -> tuple[Cohort, Review]:
-        cohort, review = Cohort(), Review(self.config, self.plan, self.names, self.allowance)
+    def _read(self, recorder: Recorder | None) -> None:
+        unseen = set(self.names)
         for done, case in enumerate(self.dataset.cases):
             self.progress("Reading", done / len(self.dataset.cases))
             self.allowance.require()
             started, held_out = time.monotonic(), case.patient in self.held_out
             image, labels, scan = self._load(case)
-            review.add(case, scan, time.monotonic() - started, held_out=held_out)
+            self.review.add(case, scan, time.monotonic() - started, held_out=held_out)
             if recorder:
                 recorder.add(case, image, labels, scan, held_out=held_out)
-            if not held_out and self.config.method in METHODS:
-                cohort.add(scan, partial(lambda again: self._load(again)[2], case))
-        return cohort, review
+            if not held_out:
+                unseen -= {name for name, target in scan.targets.items() if target.values.numel()}
+                if self.config.method in METHODS:
+                    self.cohort.add(scan, partial(lambda again: self._load(again)[2], case))
+        if unseen:
+            raise DataError(f"'{min(unseen)}' lies outside the body in every scan. Check that labels and scans match.")
 
     def _load(self, case: Case) -> tuple[Volume, Labels, Scan]:
         image = case.load_image()
@@ -173,40 +192,50 @@ class Learner:
                 )
         return statistics
 
-    def _train(self, cohort: Cohort, review: Review, backbone: Backbone | None) -> tuple[Method, int]:
-        own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})
-        sampler = partial(Sampler, cohort, self.names, device=self.hardware.device)
+    def _train(self, encoder: Encoder | None) -> tuple[Method, int]:
+        """A new network on `encoder`, or without one, the network of the earlier steps."""
+        sampler = partial(Sampler, self.cohort, self.names, device=self.hardware.device)
         length = max(int(np.clip(len(self.labelled) - len(self.held_out), *EPOCH_BATCHES)), 3 * len(self.names))
         lesson = Lesson(
             self.config,
             self.hardware,
             self.names,
-            epoch=lambda: itertools.islice(sampler(self.plan, seed=[self.seed]), length),
+            epoch=lambda: itertools.islice(sampler(self.plan, seed=[self.seed, 0]).batches(), length),
             old=[name for step in self.shared for name in step.record.names],
             memory=self.shared[-1].statistics() if self.shared else Statistics(),
         )
-        method = METHODS[self.config.method](self._network(backbone), lesson)
-        self.hardware.place(method.network).eval()
+        if encoder:
+            network = self.hardware.place(Network(encoder, self.config.model, network_inputs(self.plan)))
+        else:
+            network = shared_network(self.shared, self.hardware)
+        method = METHODS[self.config.method](network, lesson)
+        self.hardware.place(network).eval()
         with self.hardware.autocast():
             method.prepare()
-        batches = sampler(own_share, seed=[self.seed, 1 + self.ranks.rank])
-        return method, train(method, batches, self._budget(method, review, length), partial(self.progress, "Training"))
+        checkpoint = Checkpoint(self.checkpoint, self._task()) if self.checkpoint else None
+        done = checkpoint.iteration * self.config.training.accumulate if checkpoint else 0
+        own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})
+        batches = sampler(own_share, seed=[self.seed, 1 + self.ranks.rank]).batches(done)
+        budget = self._budget(method, length)
+        return method, train(method, batches, budget, partial(self.progress, "Training"), checkpoint)
 
-    def _network(self, backbone: Backbone | None) -> Network:
-        if self.shared:
-            return shared_network(self.shared, self.hardware)
-        encoder = backbone.encoder if backbone else load_encoder(self.config.model, self.config.weights)
-        return self.hardware.place(Network(encoder, self.config.model, network_inputs(self.plan)))
+    def _task(self) -> str:
+        """What makes two adds the same. Of the cohort, it takes only sums over all cases."""
+        cases = enumerate(self.surveys.values(), start=1)
+        cohort = sum(n * (case.body_mm.sum() + sum(s.depth_mm for s in case.shapes.values())) for n, case in cases)
+        earlier = [step.record.id for step in self.shared]
+        budget = (self.allowance.minutes, self.allowance.iterations, self.seed, self.ranks.size)
+        return repr((self.config, self.plan, self.names, earlier, budget, len(self.labelled), float(cohort)))
 
-    def _budget(self, method: Method, review: Review, epoch: int) -> Budget:
+    def _budget(self, method: Method, epoch: int) -> Budget:
         if self.allowance.minutes is None:
             default = round(DEFAULT_ITERATIONS[self.hardware.device.type] * len(self.names) ** 0.5)
             return Budget(self.allowance.iterations or default)
-        afterwards = review.forecast(method, epoch if method.trains_encoder else 0)
+        afterwards = self.review.forecast(method, epoch if method.trains_encoder else 0)
         self.allowance.require(afterwards + LEAST_TRAINING_SECONDS)
         return Budget(deadline=time.monotonic() + self.allowance.left - afterwards)
 
-    def _record(self, encoder_hash: str, iterations: int) -> StepRecord:
+    def _record(self, encoder_hash: str, iterations: int, leakage: Sequence[Leakage]) -> StepRecord:
         first = self.shared[0].record if self.shared else None
         patients, surveys = Counter(itertools.chain(*self.labelled.values())), list(self.surveys.values())
         return StepRecord(
@@ -215,11 +244,12 @@ class Learner:
             structures=tuple(Structure(name=n, patients=patients[n], single=is_single(surveys, n)) for n in self.names),
             plan=self.plan,
             model=first.model if first else self.config.model,
-            encoder_hash=first.encoder_hash if first else encoder_hash,
+            encoder_hash=encoder_hash,
             patients=len(self.labelled),
             held_out=len(self.held_out),
             scan_bytes=int(float(f"{sum(case.size_bytes for case in self.dataset.cases):.2g}")),
             seed=self.seed,
             iterations=iterations,
             seconds=0,
+            leakage=tuple(leakage),
         )

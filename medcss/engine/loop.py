@@ -10,6 +10,7 @@ import torch
 
 from medcss.config import Training
 from medcss.data.batch import Batch
+from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
 from medcss.errors import TrainingError
 from medcss.methods.base import Method
@@ -26,27 +27,40 @@ class Budget:
     iterations: int | None = None
     deadline: float = 0.0
 
-    def spent(self, iterations: int, started: float) -> float:
+    def spent(self, iterations: int, started: float, before: float = 0) -> float:
+        """`before` is the share that an interrupted run had spent."""
         if self.iterations is not None:
             return iterations / self.iterations
-        return (time.monotonic() - started) / max(self.deadline - started, 1e-9)
+        return before + (time.monotonic() - started) / max(self.deadline - started, 1e-9)
 
 
-def train(method: Method, batches: Iterable[Batch], budget: Budget, report: Callable[[float], None]) -> int:
+def train(
+    method: Method,
+    batches: Iterable[Batch],
+    budget: Budget,
+    report: Callable[[float], None],
+    checkpoint: Checkpoint | None = None,
+) -> int:
     """Train until the budget is spent, reporting the share that is. Returns the number of iterations.
 
     An iteration is one update, from `training.accumulate` batches of each rank. All ranks start from the first one's
-    weights, go by its clock, and end with its BatchNorm statistics.
+    weights, go by its clock, and end with its BatchNorm statistics. With a `checkpoint`, `batches` must start at its
+    iteration.
     """
     training, hardware, ranks = method.config.training, method.lesson.hardware, Ranks.current()
     ranks.follow_first(method.network.state_dict().values())
     optimiser = _optimiser(method.start_training(), training)
     peaks = [group["lr"] for group in optimiser.param_groups]
+    first, before = (checkpoint.iteration, checkpoint.spent) if checkpoint else (0, 0.0)
+    if checkpoint:
+        checkpoint.restore(method, optimiser)
     stream, started = iter(batches), time.monotonic()
     total = torch.zeros((), device=hardware.device)
-    for iteration in itertools.count():
-        if (spent := ranks.broadcast(budget.spent(iteration, started))) >= 1:
+    for iteration in itertools.count(first):
+        if (spent := ranks.broadcast(budget.spent(iteration, started, before))) >= 1:
             break
+        if checkpoint and ranks.first and checkpoint.due and total.isfinite():
+            checkpoint.save(method, optimiser, iteration, spent)
         for group, peak in zip(optimiser.param_groups, peaks, strict=True):
             group["lr"] = peak * schedule(spent, training.warmup)
         for _ in range(training.accumulate):
@@ -81,6 +95,6 @@ def _optimiser(groups: list[dict[str, Any]], training: Training) -> torch.optim.
 def _require_finite(*tensors: torch.Tensor) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise TrainingError(
-            "the loss is no longer finite, so nothing was stored. In the site's config.toml, lower training.lr and"
+            "the loss is no longer finite, so nothing was stored. In the config, lower training.lr and"
             ' training.later_lr, or set training.precision = "fp32".'
         )

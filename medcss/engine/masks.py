@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
-from medcss.data.grid import Patch, grow, shifted
-from medcss.io.volume import Mask, bounding_box
+from medcss.data.grid import Patch
+from medcss.io.boxes import bounding_box, grow, shifted
+from medcss.io.volume import Mask
 
 STRAY = 0.2
 """Of a structure that comes in one piece, a second piece counts only above this share of the first."""

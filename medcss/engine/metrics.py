@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medcss.data.grid import hull, intersect, relative, sizes
+from medcss.io.boxes import hull, intersect, relative, sizes
 from medcss.io.volume import Mask
 
 

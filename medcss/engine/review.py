@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from medcss.config import Config
-from medcss.data.grid import sizes
 from medcss.data.plan import Plan
 from medcss.data.scan import Scan
 from medcss.engine.allowance import Allowance
@@ -18,6 +17,7 @@ from medcss.engine.metrics import dice, mean
 from medcss.engine.recording import PROBES
 from medcss.engine.segmenter import Segmenter
 from medcss.engine.steps import Step
+from medcss.io.boxes import sizes
 from medcss.io.dataset import Case
 from medcss.methods.base import Method
 from medcss.privacy.leakage import leakage

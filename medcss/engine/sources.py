@@ -96,9 +96,12 @@ class Sources:
 
     def _moments(self, steps: Sequence[Step], names: tuple[str, ...]) -> Source:
         parts = [m.only(names) for step in steps for m in step.statistics().moments if names[0] in m.structures]
-        if len(parts) < len(steps) or any(len(part.targets) != SIZE for part in parts):
+        sizes = {len(part.targets) for part in parts}
+        widths = {step.statistics().prototypes[name].width for step in steps for name in names}
+        fit = len(sizes) == 1 and max(sizes) <= SIZE and widths == {self.backbone.encoder.widths[-1]}
+        if len(parts) < len(steps) or not fit:
             raise SiteError(
-                f"the moments of '{names[0]}' are not of this version's kind. Remove the step that has them."
+                f"the statistics of '{names[0]}' do not fit together. Remove the imported step that has them."
             )
         view, sparse = steps[0].record.plan.view, all(step.record.plan.sparse_search for step in steps)
         reader = moments_reader(reduce(operator.add, parts), view, self.backbone, sparse_search=sparse)

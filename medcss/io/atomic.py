@@ -2,9 +2,13 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+DRAFTS = "." + "[0-9a-f]" * 16 + ".part"
+ABANDONED_SECONDS = 60
 
 
 @contextmanager
@@ -23,3 +27,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sweep_drafts(folder: Path) -> None:
+    """Delete what killed writers left in a folder and the folders just below. A live writer's draft is younger."""
+    for draft in (*folder.glob(DRAFTS), *folder.glob(f"*/{DRAFTS}")):
+        with suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
+                draft.unlink()

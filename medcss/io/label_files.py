@@ -9,11 +9,12 @@ import numpy as np
 
 from medcss.errors import DataError
 from medcss.io import nrrd
+from medcss.io.boxes import Box, hull
 from medcss.io.files import read_volume, suffix_of
 from medcss.io.grid import Placement, mask_at, place
 from medcss.io.guards import notice, sized
 from medcss.io.names import ValueTable, fold, listed
-from medcss.io.volume import Box, Labels, Mask, Volume
+from medcss.io.volume import Labels, Mask, Volume
 
 MAX_VALUE = 65535
 FRACTION_TOLERANCE = 0.01
@@ -38,10 +39,7 @@ class Layer:
         return {value: box[::step] for value, box in enumerate(found, start=1) if box}
 
     def mask(self, values: Collection[int]) -> Mask:
-        boxes = [self.boxes[value] for value in values if value in self.boxes] or [(slice(0, 0),) * 3]
-        box = tuple(
-            slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True)
-        )
+        box = hull([self.boxes[value] for value in values if value in self.boxes])
         start = [side.start + offset for side, offset in zip(box, self.placement.start, strict=True)]
         return mask_at(np.isin(self.array[box], list(values), kind="sort"), start, self.placement.shape)
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from medcss.io.volume import Box, Mask
+from medcss.io.boxes import intersect, relative
+from medcss.io.volume import Mask
 
 MOSTLY = 0.5
 """A structure lies inside a larger one when they share more than this part of it."""
@@ -27,7 +28,8 @@ def label_map(
     claims = {name: masks[name].inside.copy(order="K") for name in names}
     rivals = []
     for small, large in itertools.combinations(names, 2):
-        in_small, in_large = _common(masks[small].box, masks[large].box)
+        common = intersect(masks[small].box, masks[large].box)
+        in_small, in_large = relative(common, masks[small].box), relative(common, masks[large].box)
         shared = masks[small].inside[in_small] & masks[large].inside[in_large]
         count = np.count_nonzero(shared)
         if count > MOSTLY * sizes[small] and sizes[small] < sizes[large]:
@@ -45,14 +47,3 @@ def label_map(
     for name in reversed(names):
         result[masks[name].box][claims[name]] = values[name]
     return result
-
-
-def _common(first: Box, second: Box) -> tuple[Box, Box]:
-    """Where two boxes meet, as an index into each."""
-    starts = [max(a.start, b.start) for a, b in zip(first, second, strict=True)]
-    stops = [max(min(a.stop, b.stop), start) for a, b, start in zip(first, second, starts, strict=True)]
-
-    def within(box: Box) -> Box:
-        return tuple(slice(lo - side.start, hi - side.start) for side, lo, hi in zip(box, starts, stops, strict=True))
-
-    return within(first), within(second)

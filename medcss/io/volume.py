@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-Box = tuple[slice, ...]
+from medcss.io.boxes import Box, bounding_box
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +32,6 @@ class Volume:
     @property
     def voxel_ml(self) -> float:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
-
-
-def bounding_box(array: np.ndarray) -> Box:
-    """The smallest box that holds every true element. It is empty if there is none."""
-    box: list[slice] = []
-    for axis in range(array.ndim):
-        hits = np.flatnonzero(array[tuple(box)].any(axis=tuple(a for a in range(array.ndim) if a != axis)))
-        box.append(slice(int(hits[0]), int(hits[-1]) + 1) if hits.size else slice(0, 0))
-    return tuple(box)
 
 
 @dataclass(frozen=True, eq=False)

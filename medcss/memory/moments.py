@@ -38,34 +38,34 @@ class Moments:
         columns = [TARGETS * self.structures.index(name) + n for name in structures for n in range(TARGETS)]
         return type(self)(tuple(structures), self.gram, self.targets[:, columns])
 
-    def solve(self) -> np.ndarray:
+    def solve(self, ridge: float = RIDGE) -> np.ndarray:
         """W = (G + λI)⁻¹Q, with each column scaled so that its own samples score 1 on average.
 
         Least squares shrinks a rare class's scores. The sums alone tell by how much, so the calibration merges too.
         """
         from scipy import linalg
 
-        weights = linalg.cho_solve((self._factor(), False), self.targets.astype(float), check_finite=False)
+        weights = linalg.cho_solve((self._factor(ridge), False), self.targets.astype(float), check_finite=False)
         own_score = (weights * self.targets).sum(0) / np.maximum(self.targets[0], 1e-9)
-        return weights / np.maximum(own_score, 0.1)
+        return weights / np.maximum(own_score, 0.05)
 
     def leverage(self, others: Sequence[Self]) -> list[float]:
         """The mean of φᵀ(G + λI)⁻¹φ over the samples of each of `others`. It is lower for samples that are in G."""
         from scipy.linalg import lapack
 
-        inverse = lapack.dpotri(self._factor())[0]
+        inverse = lapack.dpotri(self._factor(RIDGE))[0]
         inverse[np.diag_indices_from(inverse)] /= 2
         packed = 2 * inverse[_upper(len(inverse))]
         return [float(packed @ other.gram) / float(other.gram[0]) for other in others]
 
-    def _factor(self) -> np.ndarray:
+    def _factor(self, ridge: float) -> np.ndarray:
         from scipy import linalg
 
         size = len(self.targets)
         gram = np.zeros((size, size))
         gram[_upper(size)] = self.gram
-        variance = np.mean(gram.diagonal() - gram[0] ** 2 / gram[0, 0])
-        gram[np.diag_indices(size)] += RIDGE * variance + 1e-5 * gram.diagonal().mean()
+        variance = np.mean(gram.diagonal() - gram[0] ** 2 / max(gram[0, 0], 1))
+        gram[np.diag_indices(size)] += ridge * variance + 1e-5 * gram.diagonal().mean() + 1e-9
         return linalg.cholesky(gram, overwrite_a=True, check_finite=False)
 
 

@@ -62,8 +62,7 @@ class Pmcd(SoftmaxMethod):
 
     def loss(self, batch: Batch) -> torch.Tensor:
         settings, output = self.config.pmcd, self.network(batch.images)
-        with torch.no_grad():
-            taught = self.teacher(batch.images).logits if self.teacher else None
+        taught = self.teach(batch).logits if self.teacher else None
         batch = self.exclusive(batch, taught)
         logits = pool_unknown(output.logits, batch.annotated)
         log_p, unlabelled = logits.log_softmax(1), batch.unlabelled

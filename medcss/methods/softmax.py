@@ -77,7 +77,7 @@ class SoftmaxMethod(Method):
         holds, old = self.network.heads.holds, len(self.lesson.old)
         shared, size = torch.zeros_like(holds), torch.zeros_like(holds)
         for batch in self.lesson.epoch():
-            masks = self._masks(batch, self.teacher(batch.images).logits if self.teacher else None) > 0.5
+            masks = self._masks(batch, self.teach(batch).logits if self.teacher else None) > 0.5
             known = functional.pad(batch.annotated.flatten(1), (old, 0), value=1)
             with torch.autocast(holds.device.type, enabled=False):
                 shared += cells(masks).float().T @ cells(masks).float()

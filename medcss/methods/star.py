@@ -122,7 +122,7 @@ class Star(Method):
         lesson, settings = self.lesson, self.config.star
         counts = []
         for batch in lesson.epoch():
-            taught = self.teacher(batch.images)
+            taught = self.teach(batch)
             classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
             said = on_grid(classes, taught.features).argmax(1).flatten()
             unlabelled = on_grid(batch.unlabelled, taught.features).flatten()
@@ -143,8 +143,7 @@ class Star(Method):
             image = image + weight * soft_dice(logits.sigmoid(), batch.targets, known)
         if not self.teacher:
             return image.sum()
-        with torch.no_grad():
-            taught = self.teacher(batch.images)
+        taught = self.teach(batch)
         features, old = output.features.float(), taught.logits.amax(1, keepdim=True) > TEACHER_LOGIT
         background = on_grid(batch.unlabelled * ~old, features) * batch.annotated
         replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()

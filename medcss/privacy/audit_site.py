@@ -4,13 +4,26 @@ import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from medcss.config import load_config
 from medcss.errors import ConfigError, SiteError
 from medcss.privacy import ledger
 from medcss.privacy.bundle import MAX_BUNDLE_BYTES
 from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
-from medcss.privacy.index import CONFIG, INDEX, LOCK, POLICY, STEPS, Index, inspect_index, leftovers, part_file
+from medcss.privacy.index import (
+    CHECKPOINT,
+    CONFIG,
+    INDEX,
+    LOCK,
+    POLICY,
+    STEPS,
+    Index,
+    Part,
+    inspect_index,
+    leftovers,
+    part_file,
+)
 from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
 from medcss.privacy.keys import PREFIX
 from medcss.privacy.policy import Policy
@@ -88,12 +101,13 @@ class SiteAuditor:
     def _read(self, path: Path, name: str) -> FileFinding:
         size = path.stat().st_size
         with path.open("rb") as stream:
-            if kind := image_format(stream.read(SIGNATURE_BYTES) if name not in self.parts else b""):
+            if kind := image_format(stream.read(SIGNATURE_BYTES) if name not in (*self.parts, CHECKPOINT) else b""):
                 self.faults.append(("images", f"{name}: a {kind} file"))
             stream.seek(0)
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
         if name in MEANINGS and not (name == LOCK and size):
             return FileFinding(name, MEANINGS[name], size, digest)
+        part: Part | Literal["checkpoint"] | None
         meaning, patients, part, sources = "Unknown", None, None, []
         if name in self.parts:
             step, part = self.parts[name]
@@ -101,6 +115,8 @@ class SiteAuditor:
             meaning, patients = f"Step {step.number}: {PART_MEANINGS[part]}", patients_behind(part, sources)
             if digest != step.hashes[part]:
                 self.faults.append(("hashes", f"{name}: does not match its hash"))
+        elif name == CHECKPOINT:
+            meaning, part = "An unfinished add: trained weights, derived from patients", "checkpoint"
         else:
             self._report_unknown(name)
         if path.suffix != ".safetensors" or size > 2 * MAX_BUNDLE_BYTES:

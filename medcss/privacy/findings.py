@@ -36,12 +36,8 @@ NEVER_TESTED = (
     "Copies elsewhere: backups, the scans themselves, and predictions.",
 )
 
-LEAKAGE_TARGETS = {
-    "branch": ("prototypes", "moments", "weights"),
-    "moments": ("prototypes", "moments"),
-    "star": ("prototypes", "weights"),
-    "pmcd": ("prototypes", "weights"),
-}
+LEAKAGE_TARGETS = {"branch": ("prototypes", "moments", "weights"), "moments": ("prototypes", "moments")}
+"""The methods that train the encoder have prototypes and weights."""
 
 Origin = Literal["learned here", "imported", "in the bundle"]
 Fault = tuple[str, str]
@@ -101,7 +97,7 @@ class StepFinding:
 
     def untested(self) -> Iterator[str]:
         measured = {leakage.target for leakage in self.leakage}
-        targets = ("prototypes",) if self.noisy else LEAKAGE_TARGETS[self.method]
+        targets = ("prototypes",) if self.noisy else LEAKAGE_TARGETS.get(self.method, ("prototypes", "weights"))
         if missing := [target for target in targets if target not in measured]:
             yield f"Membership leakage of step {self.number} from its {', '.join(missing)}."
 

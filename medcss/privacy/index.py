@@ -18,6 +18,7 @@ from medcss.records import Record, explain
 
 FORMAT = 1
 INDEX, CONFIG, POLICY, LOCK, STEPS = "site.json", "config.toml", "policy.toml", ".lock", "steps"
+CHECKPOINT = "checkpoint.safetensors"
 MAX_INDEX_BYTES = 64 << 20
 RESTORE = "Restore it from a backup."
 

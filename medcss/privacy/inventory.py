@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from medcss.privacy.tensors import Names, decode_statistics, decode_tensors, rea
 
 MAX_KERNEL_SIDE = 16
 WEIGHT_NAME = re.compile(r"(encoder|decoder|heads)\.[\w.]{1,200}")
+CHECKPOINT_MEANINGS = {
+    WEIGHT_NAME.pattern: "Weights in training",
+    r"optimiser\.\d+\.(step|exp_avg|exp_avg_sq|momentum_buffer)": "The optimiser's running means of gradients",
+    r"method\.(prototypes|sums|counts)": "PMCD's prototype memory",
+}
+CHECKPOINT_BOOKKEEPING = {
+    "progress": "How far training had come",
+    "random": "The state of the random number generator",
+    "seal": "A hash of these tensors and of the add's settings",
+}
 PART_MEANINGS = {
     "statistics": "exact statistics, derived from patients",
     "weights": "trained weights, derived from patients",
@@ -26,7 +37,7 @@ UNKNOWN: Meaning = "Unknown", None
 
 
 def take_inventory(
-    where: str, data: bytes, part: Part | None, sources: Sequence[StepRecord]
+    where: str, data: bytes, part: Part | Literal["checkpoint"] | None, sources: Sequence[StepRecord]
 ) -> tuple[tuple[TensorFinding, ...], list[Fault]]:
     """The tensors in a file's `data`, and their faults. `sources` are the steps behind the file, its own last."""
     try:
@@ -38,6 +49,8 @@ def take_inventory(
     if part == "weights":
         meanings = _weight_meanings(tensors, sources)
         faults += [("tensors", f"{where}: it has metadata, and weights have none")] if metadata else []
+    elif part == "checkpoint":
+        meanings = _checkpoint_meanings(tensors)
     elif part:
         with suppress(KeyError, ValueError):  # reported just below
             meanings = _statistic_meanings(Names.model_validate_json(metadata["names"]), sources, part == "noisy")
@@ -54,8 +67,9 @@ def _finding(name: str, array: np.ndarray, meaning: Meaning) -> TensorFinding:
 
 def _screen(where: str, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> Iterator[Fault]:
     for name, array in tensors.items():
-        positions = name.startswith("encoder.") and name.endswith(".pos_embed")  # smooth by design
-        if not positions and looks_like_image(array):
+        # Position embeddings are smooth by design, and squared gradients are alike from channel to channel.
+        smooth = re.fullmatch(r"encoder\..*\.pos_embed|optimiser\.\d+\.exp_avg_sq", name)
+        if not smooth and looks_like_image(array):
             yield "images", f"{where}: tensor '{name}' is as smooth as an image"
     # With their dots, nested layer numbers would pass for a UID.
     for kind in identifiers_in(" ".join([*(name.replace(".", "_") for name in tensors), *metadata.values()])):
@@ -97,6 +111,13 @@ def _weight_meanings(tensors: Mapping[str, np.ndarray], sources: Sequence[StepRe
         for name, array in tensors.items()
         if (match := WEIGHT_NAME.fullmatch(name)) and _is_layer(array) and not (frozen and match[1] == "encoder")
     }
+
+
+def _checkpoint_meanings(tensors: Mapping[str, np.ndarray]) -> dict[str, Meaning]:
+    meanings: dict[str, Meaning] = {name: (text, 0) for name, text in CHECKPOINT_BOOKKEEPING.items()}
+    for pattern, text in CHECKPOINT_MEANINGS.items():
+        meanings |= {name: (text, None) for name in tensors if re.fullmatch(pattern, name) and _is_layer(tensors[name])}
+    return meanings
 
 
 def _is_layer(array: np.ndarray) -> bool:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from medcss.engine.backbone import Backbone
 from medcss.engine.distributed import Ranks
+from medcss.memory.moments import Moments
 from medcss.models.deeplab import resize
 from medcss.models.random_features import LEVELS, gram
 from medcss.protocols.edges import follow_edges
@@ -93,8 +94,9 @@ class ClosedForm:
         return torch.ones_like(self.gram, dtype=torch.bool).triu()
 
     def _solve(self, step: int) -> None:
-        weights = calibrated_ridge(self.gram, self.targets[:, : self.groups[step].stop], self.settings.ridge)
-        self.weights = (weights / LEVELS).to(self.hardware.device)
+        moments = Moments.of((), self.gram.numpy(), self.targets[:, : self.groups[step].stop].numpy())
+        weights = torch.from_numpy(moments.solve(self.settings.ridge) / LEVELS)
+        self.weights = weights.to(self.hardware.device, torch.float32)
 
     def _encode(self, image: Image.Image) -> torch.Tensor:
         """(row, column, channel): two stages' unit vectors, and the mean of the cells that resemble this one."""
@@ -123,21 +125,6 @@ class ClosedForm:
         rates = SAMPLES * sizes[classes] ** (self.settings.balance - 1) * usable
         chosen = torch.repeat_interleave((rates + torch.from_numpy(random.random(len(rates)))).long())
         return levels[chosen.to(levels.device)], shares[chosen].to(levels.device)
-
-
-def calibrated_ridge(products: torch.Tensor, targets: torch.Tensor, ridge: float) -> torch.Tensor:
-    """W = (G + λI)⁻¹Q from G's upper triangle, with each class scaled to a mean score of 1 on its own samples.
-
-    Least squares shrinks a class that is rare, or that earlier steps called background. The scaling undoes both.
-    """
-    variance = (products.diagonal() - products[0] ** 2 / products[0, 0].clamp_min(1)).mean()
-    damped = (
-        products.triu()
-        + products.triu(1).T
-        + (ridge * variance + 1e-4 * products[0, 0] + 1e-6) * torch.eye(len(products))
-    )
-    weights = torch.cholesky_solve(targets, torch.linalg.cholesky(damped))
-    return weights / ((weights * targets).sum(0) / targets[0].clamp_min(1e-6)).clamp_min(0.05)
 
 
 def _cell_shares(label: Image.Image, new: range, grid: Sequence[int]) -> torch.Tensor:

@@ -89,9 +89,7 @@ def load_experiment(
         _choose("--ablation", ablation, tuple(ABLATIONS[method]))
         settings = overlay(settings, {method: ABLATIONS[method][ablation]})
     experiment = Experiment.from_settings(overlay(settings, changes | {"method": method}), file or "an option")
-    if file and experiment.weights not in ("hub", "random"):
-        return experiment.model_copy(update={"weights": str(file.parent / Path(experiment.weights).expanduser())})
-    return experiment
+    return experiment.anchored(file)
 
 
 def _presets(dataset: str, method: str, recipe: str) -> list[str]:

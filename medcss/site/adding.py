@@ -9,6 +9,7 @@ from medcss.engine.allowance import Allowance, Progress
 from medcss.errors import ConfigError, DataError, SiteError
 from medcss.io.dataset import Dataset, read_dataset
 from medcss.io.names import listed
+from medcss.privacy.index import CHECKPOINT
 from medcss.privacy.schema import MAX_NAME_LENGTH
 from medcss.site.store import Step, Store
 
@@ -31,8 +32,13 @@ def add_step(
 
     with store.writing() if Ranks.current().first else nullcontext():
         _refuse_conflicts(store, dataset)  # Another process may have added a step since the site was opened.
-        learned = learn(store.config, dataset, store.usable_steps, allowance, seed=seed, progress=progress)
-        return store.add_step(learned.record, learned.statistics(), learned.weights()) if learned else None
+        steps, checkpoint = store.usable_steps, store.path / CHECKPOINT
+        learned = learn(store.config, dataset, steps, allowance, seed=seed, progress=progress, checkpoint=checkpoint)
+        if learned is None:
+            return None
+        step = store.add_step(learned.record, learned.statistics(), learned.weights())
+        checkpoint.unlink(missing_ok=True)
+        return step
 
 
 def _refuse_conflicts(store: Store, dataset: Dataset) -> None:

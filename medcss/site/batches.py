@@ -52,4 +52,4 @@ def remark(case: str, reading: "Reading") -> None:
     if reading.unlike:
         log.warning("%s: unlike the scans of every step, or holds none of their structures; its masks are empty", case)
     elif reading.silenced:
-        log.warning("%s: nothing in it is like the %s that was learned; left empty", case, listed(reading.silenced))
+        log.warning("%s: left empty, since nothing in it is like what was learned: %s", case, listed(reading.silenced))

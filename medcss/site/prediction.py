@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from medcss.engine.allowance import Progress
 from medcss.errors import DataError
 from medcss.io import write
+from medcss.io.atomic import sweep_drafts
 from medcss.io.dataset import find_scans
 from medcss.io.overlap import label_map
 from medcss.io.volume import Segmentation, Volume
@@ -78,6 +79,7 @@ def predict(
         volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
         done.append(PredictedCase(case.name, tuple(files), volumes, reading.skipped, reading.silenced, reading.unlike))
     write.write_volumes_csv({case.name: case.volumes_ml for case in done}, folder)
+    sweep_drafts(folder)
     return Prediction(folder, values, tuple(done), failures)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from medcss.errors import SiteError
+from medcss.privacy.index import CHECKPOINT
 from medcss.site.store import Store
 
 
@@ -35,6 +36,7 @@ def remove_step(store: Store, number: int, *, cascade: bool = False) -> Removal:
                 "and must go with it. Pass cascade=True to erase them too."
             )
         before = store.values
+        (store.path / CHECKPOINT).unlink(missing_ok=True)  # An unfinished step may derive from these.
         store.commit(store.index.without(numbers))
     kept = set(store.values.values())
     recipients = [

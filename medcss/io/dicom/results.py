@@ -13,10 +13,11 @@ from pydicom import Dataset
 from pydicom.uid import generate_uid
 
 from medcss.errors import DataError
+from medcss.io.boxes import Box
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import reading
 from medcss.io.style import Code, Style, colour_of
-from medcss.io.volume import Box, Segmentation
+from medcss.io.volume import Segmentation
 
 SERIES_NUMBER = 9000
 BLANKABLE = {
