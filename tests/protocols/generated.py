@@ -36,6 +36,9 @@ long_side = 140
 features = 96
 [baselines]
 dkd_positive_weight = 8
+[only.ssul.schedule]  # its network is frozen after the first step, so that must not specialise too far
+iterations = 25
+later_iterations = 100
 [only.ssul.training]
 later_lr = 0.1
 encoder_lr_factor = 0.1
