@@ -37,14 +37,15 @@ class Reading:
 class Segmenter:
     def __init__(self, config: Config, steps: Sequence[Step], backbone: Backbone | None = None) -> None:
         self.steps, self.sources = steps, Sources(config, backbone)
-        self.sources.of(steps)  # A damaged step shows now, and not as the fault of the first scan.
+        self._panel = cache(lambda count: self.sources.of(steps[:count]))
+        self._panel(len(steps))  # A damaged step shows now, and not as the fault of the first scan.
 
     def read(self, image: Volume) -> Reading:
         return self.read_after(image, [len(self.steps)])[0]
 
     def read_after(self, image: Volume, counts: Sequence[int]) -> list[Reading]:
         """The reading by the first so many steps, for each of `counts`. No source looks twice."""
-        panels = [self.sources.of(self.steps[:count]) for count in counts]
+        panels = [self._panel(count) for count in counts]
         sources = dict.fromkeys(source for panel in panels for source in panel)
         refusals = {source: mismatch(source.view, image) for source in sources}
         seen = self._look(image, [source for source in sources if not refusals[source]])
