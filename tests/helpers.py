@@ -1,12 +1,16 @@
 """What the tests of whole sites share."""
 
 import json
+import sys
 
 import nibabel
 import numpy as np
+import pytest
 
 from medcss import Site
 from medcss.io.phantom import patient
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def snapshot(folder):

@@ -25,7 +25,7 @@ FAULTS = {
     "ctrl-c": KeyboardInterrupt,
     "kill": Killed,
 }
-WRITES = [(Path, "mkdir"), (Path, "write_bytes"), (Path, "replace"), (Path, "unlink"), (os, "fsync")]
+WRITES = [(Path, "mkdir"), (Path, "write_bytes"), (Path, "replace"), (Path, "unlink"), (os, "fsync"), (os, "link")]
 NEW_STEP = step("aorta")
 
 # Each command, and the fewest moments at which it must be hit: times three faults, over 300 in all.

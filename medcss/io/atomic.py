@@ -9,24 +9,45 @@ from pathlib import Path
 
 DRAFTS = "." + "[0-9a-f]" * 16 + ".part"
 ABANDONED_SECONDS = 60
+OPEN_FILES = Path("/proc/self/fd")
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write. It becomes `path` if the block succeeds, and is removed if not."""
+    """Yield a draft to write in place. It becomes `path` if the block succeeds, and is gone if not.
+
+    Where the system can, the draft has no name until it is whole, so that not even a kill leaves it behind.
+    Elsewhere it is a hidden sibling.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    hidden, nameless = path.with_name(f".{secrets.token_hex(8)}.part"), _open_nameless(path.parent)
+    draft = hidden if nameless is None else OPEN_FILES / str(nameless)
     try:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        # A link cannot replace a file. Only when given a descriptor does os.link follow the symbolic link in /proc.
+        name = hidden if nameless is None or os.path.lexists(path) else path
+        if nameless is not None:
+            os.link(draft, name, src_dir_fd=nameless)
+        if name == hidden:
+            hidden.replace(path)
     except OSError as error:
-        if error.filename is not None and Path(error.filename) == draft:
+        if error.filename is not None and Path(error.filename) in (draft, hidden):
             raise OSError(error.errno, error.strerror, str(path)) from None  # the user never named the draft
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        if nameless is not None:
+            os.close(nameless)
+        hidden.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path) -> int | None:
+    """Linux has O_TMPFILE on its local file systems, but not on network shares."""
+    if hasattr(os, "O_TMPFILE") and OPEN_FILES.is_dir():
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    return None
 
 
 def sweep_drafts(folder: Path) -> None:

@@ -21,6 +21,7 @@ from medcss.io.volume import Segmentation
 
 Format = Literal["nifti", "nrrd", "seg", "rtstruct"]
 SUFFIXES = {"nifti": ".nii.gz", "nrrd": ".seg.nrrd", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
+VOLUMES = "volumes.csv"
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -116,7 +117,7 @@ def volumes_ml(segmentation: Segmentation) -> dict[str, float]:
 
 def write_volumes_csv(volumes: Mapping[str, Mapping[str, float]], folder: Path) -> Path:
     """Write `volumes.csv` from each case's name and its `volumes_ml`."""
-    path = folder / "volumes.csv"
+    path = folder / VOLUMES
     rows = ((case, name, round(ml, 3)) for case, structures in volumes.items() for name, ml in structures.items())
     write_csv(path, ("case", "structure", "volume_ml"), rows)
     return path

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from medcss.errors import DataError
 from medcss.io.atomic import atomic_path
@@ -50,7 +50,7 @@ class Checkpoints:
         step = len(results) - 1
         metadata = {"steps": json.dumps([result.model_dump() for result in results])}
         with atomic_path(self.paths[step]) as draft:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in state.items()}, draft, metadata)
+            draft.write_bytes(save({name: tensor.cpu().contiguous() for name, tensor in state.items()}, metadata))
         if step > 1:
             self.paths[step - 1].unlink(missing_ok=True)
 
