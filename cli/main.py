@@ -1,5 +1,6 @@
 """The `medcss` command."""
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class Notices(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # At the default of 700, collecting takes a seventh of the time that torch needs to load.
     log, notices = logging.getLogger("medcss"), Notices()
     log.addHandler(notices)
     try:

@@ -48,12 +48,13 @@ class PlanChoices(Record):
     slice_axis: Literal[0, 1, 2] | None = None
     slice_mm: Annotated[float, Field(ge=0.1, le=64)] | None = None
     pixel_mm: Annotated[float, Field(ge=0.1, le=64)] | None = None
+    planes: Literal[1, 3] | None = None
     patch: Annotated[int, Field(ge=16, le=1024)] | None = None
     batch: Annotated[int, Field(ge=2, le=1024)] | None = None
 
 
 class Training(Record):
-    optimiser: Literal["adamw", "sgd"] = "adamw"
+    optimiser: Literal["adamw", "muon", "sgd"] = "adamw"
     lr: PositiveFloat = 5e-3
     later_lr: PositiveFloat = 5e-3
     encoder_lr_factor: NonNegativeFloat = 1.0

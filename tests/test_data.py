@@ -17,7 +17,7 @@ from medcss.data.sampler import Sampler
 from medcss.data.scan import CONTEXT, Scan
 from medcss.data.split import hold_out
 from medcss.data.survey import Survey, is_single, make_plan
-from medcss.io.boxes import whole
+from medcss.io.boxes import bounding_box, whole
 from medcss.io.phantom import patient
 from medcss.io.volume import Labels, Mask, Volume
 from tests.io.phantom import AXIS_ORDERS, phantom, reorder
@@ -112,10 +112,30 @@ def test_batches_favour_the_structure_keep_its_side_and_mark_the_unknown():
     plan, cohort = plan_of(image, {"spine": masks["spine"]}), Cohort()
     marked = replace(image, array=np.where(masks["left_kidney"], 3000, ndimage.gaussian_filter(image.array, 3))[:1])
     cohort.add(Scan.of(marked, plan.view).with_labels(labelled({"left_kidney": masks["left_kidney"]})), None)
-    sampler = Sampler(cohort, ["left_kidney", "liver"], plan.model_copy(update={"batch": 64}), seed=[0], device="cpu")
+    sampler = Sampler(
+        cohort, ["left_kidney", "liver"], plan.model_copy(update={"batch": 64}), seed=[0], device=torch.device("cpu")
+    )
     batch = next(sampler.batches())
     inside = batch.targets[:, 0] > 0.99
     assert inside.any((1, 2)).float().mean() > 0.5
     assert batch.images[:, CONTEXT.index(0)][inside].min() > 2.5
     assert batch.images[:, -2][inside].max() < 0
     assert batch.known[:, 0].all() and not batch.known[:, 1].any()
+
+
+@pytest.mark.parametrize(("spacing", "planes"), [((1, 1, 1), 3), ((4, 4, 2.5), 3), ((1, 1, 6), 1)])
+def test_three_planes_are_learned_only_from_nearly_cubic_voxels(spacing, planes):
+    image, masks = ball(spacing, 8)
+    assert plan_of(replace(image, array=np.maximum(image.array, -90)), masks).planes == planes
+
+
+@pytest.mark.parametrize("plane", range(3))
+def test_a_turned_scan_keeps_its_labels_and_outline_on_its_voxels(plane):
+    image, masks = patient(0)
+    only = replace(image, array=np.where(masks["liver"], 100, -1000)[None])
+    view = View(modality="CT", channels=1, hounsfield=(0,), slice_axis=2, slice_mm=6, pixel_mm=4)
+    scan = Scan.of(only, view).with_labels(labelled(masks)).turned(plane)
+    for index in range(scan.shape[0]):
+        bright = scan.inputs([index], whole(scan.shape[1:]))[0, CONTEXT.index(0)] > 0
+        assert bright.equal(scan.labels(["liver"], index, whole(scan.shape[1:]))[0] > 0.5)
+        assert scan.outline.within([index]) == bounding_box(bright.numpy())

@@ -7,12 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.spatial.distance import cdist
+from torch.nn import functional
 
 from medcss.engine.metrics import Score, score
+from medcss.engine.optimisers import KERNEL_RATE, Muon, orthogonalise
 from medcss.io.volume import Mask
 from medcss.memory.moments import RIDGE, Moments
 from medcss.memory.prototype import NORM_CLIP, Prototype
-from medcss.models.random_features import gram
+from medcss.models.device import Hardware
+from medcss.models.random_features import SCALES, RandomFeatures, gram
 from medcss.privacy.leakage import leakage, prototype_leakage
 
 seeds = st.integers(0, 2**32 - 1)
@@ -95,3 +98,42 @@ def test_the_attack_on_prototypes_finds_members_and_only_members():
     members, others, strangers = random.normal(5, 1, (3, 20, 256))
     assert prototype_leakage(members.mean(0), members, others).auc > 0.85
     assert 0.3 < prototype_leakage(strangers.mean(0), members, others).auc < 0.7
+
+
+@pytest.mark.parametrize("shape", [(32, 99), (64, 576), (48, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
+    rotated = left.T @ orthogonalise(left * torch.logspace(0, -1.5, min(shape)) @ right) @ right.T
+    torch.testing.assert_close(rotated, rotated.diag().diag(), atol=1e-4, rtol=0)
+    assert rotated.diag().min() > 0.65 and rotated.diag().max() < 1.25
+
+
+def test_muon_moves_kernels_by_their_orthogonalised_momentum_and_the_rest_as_adamw():
+    torch.manual_seed(0)
+    ours = torch.nn.Conv2d(5, 16, 3).to(memory_format=torch.channels_last)
+    kernel, bias, momentum = ours.weight.detach().clone(), ours.bias.detach().clone(), 0
+    muon = Muon([{"params": list(ours.parameters()), "lr": 0.01}], 0.1, torch.float32)
+    adamw = torch.optim.AdamW([bias], 0.01, (0.9, 0.99), weight_decay=0.1)
+    for _ in range(3):
+        gradient, bias.grad = torch.randn_like(kernel), torch.randn_like(bias)
+        ours.weight.grad, ours.bias.grad = gradient.clone(), bias.grad.clone()
+        muon.step()
+        adamw.step()
+        momentum = 0.9 * momentum + gradient
+        kernel -= (
+            0.01 * KERNEL_RATE * (0.1 * kernel + orthogonalise((gradient + 0.9 * momentum).flatten(1)).view_as(kernel))
+        )
+    torch.testing.assert_close([ours.weight, ours.bias], [kernel, bias])
+
+
+def test_features_at_points_equal_those_of_whole_enlarged_maps():
+    torch.manual_seed(0)
+    images, stages = torch.randn(2, 4, 16, 24), [torch.randn(2, 3, 16 // n, 24 // n) for n in (1, 2, 8)]
+    features = RandomFeatures([3] * 3, 2, 2, Hardware(torch.device("cpu"), torch.float32))
+    parts = [functional.interpolate(functional.normalize(stage), (16, 24), mode="bilinear") for stage in stages]
+    for n in SCALES:
+        means = functional.pad(functional.avg_pool2d(images[:, :2], n, 1, n // 2, False, False), [n] * 4, "replicate")
+        parts += [means[..., y : y + 16, x : x + 24] for y in (0, n, 2 * n) for x in (0, n, 2 * n)]
+    inputs = torch.cat([*parts, images[:, 2:]], dim=1).movedim(1, -1).flatten(0, 2)
+    found = features.at(features.maps(images, stages), torch.ones(2, 16, 24).nonzero())
+    torch.testing.assert_close(found, (inputs @ features.projection + features.bias).clamp(0, 127), atol=0.501, rtol=0)

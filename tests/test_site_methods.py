@@ -110,7 +110,7 @@ def test_a_cohort_that_outgrows_the_cache_is_read_again_in_turn(cohorts, tmp_pat
     at_hand = cohort.Cohort.at_hand
     monkeypatch.setattr(cohort, "CACHE_BYTES", 1)
     monkeypatch.setattr(cohort.Cohort, "at_hand", lambda self: seen.append(at_hand(self)) or seen[-1])
-    new_site(tmp_path / "site", settings=SMALL).add(cohorts["c"], "spine", iterations=55)
+    new_site(tmp_path / "site", settings=SMALL).add(cohorts["c"], "spine", iterations=105)
     assert {len(scans) for scans in seen} == {1}
     assert len({scans[0].image.numpy().tobytes() for scans in seen}) == 3
 

@@ -7,9 +7,15 @@ import numpy as np
 from scipy import ndimage
 
 from medcss import Site
+from medcss.config import load_config
+from medcss.data import points
+from medcss.data.plan import View
+from medcss.data.scan import Scan
 from medcss.engine import segmenter
+from medcss.engine.backbone import Backbone
+from medcss.engine.closed_form import scan_moments
 from medcss.io.phantom import patient
-from medcss.io.volume import Volume
+from medcss.io.volume import Labels, Mask, Volume
 from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap
 from tests.io.phantom import save
 
@@ -116,3 +122,16 @@ def test_a_public_bundle_is_stored_but_does_not_segment(medcss, site, cohorts, t
     assert "no structure yet" in medcss("predict", receiver, cohorts["test"], "-o", tmp_path / "masks", code=1).err
     medcss("add", receiver, cohorts["c"], "--structures", "spine", "--iterations", 2)
     assert medcss("status", receiver, "--json").json["structures"].keys() == {"spine"}
+
+
+def test_moments_from_narrow_windows_equal_those_from_whole_slices(monkeypatch):
+    image, masks = patient(0)
+    view = View(modality="CT", channels=1, hounsfield=(0,), slice_axis=2, slice_mm=6, pixel_mm=1)
+    scan = Scan.of(image, view).with_labels(Labels({"spine": Mask.of(masks["spine"])}))
+    monkeypatch.setattr(points, "FAR_SLICES", 1)
+    monkeypatch.setattr(points, "NEAR_SLICES", 2)
+    backbone = Backbone(load_config())
+    narrow = scan_moments(scan, ["spine"], view, backbone)
+    backbone.reach_cells = 1000
+    whole = scan_moments(scan, ["spine"], view, backbone)
+    assert np.linalg.norm(narrow.gram - whole.gram) < 1e-3 * np.linalg.norm(whole.gram)

@@ -7,6 +7,7 @@ import torch
 from monai.transforms import Compose, Randomizable, Transform
 from torch.nn import functional
 
+from medcss.data.batch import sent
 from medcss.data.scan import POSITIONS
 
 MAX_DEGREES = 15.0
@@ -36,9 +37,9 @@ class RandWarp(Randomizable, Transform):
         warp[plain], bend[plain] = np.eye(2), 0
         rows, columns = (torch.arange(n, device=windows.device) - (n - 1) / 2 for n in self.patch)
         points = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
-        grid = points @ windows.new_tensor(warp)[:, None].mT
-        grid += functional.interpolate(windows.new_tensor(bend), self.patch, mode="bicubic").movedim(1, -1)
-        grid /= windows.new_tensor([windows.shape[3] / 2, windows.shape[2] / 2])
+        grid = points @ sent(warp, windows.device)[:, None].mT
+        grid += functional.interpolate(sent(bend, windows.device), self.patch, mode="bicubic").movedim(1, -1)
+        grid /= sent(np.array(windows.shape[:1:-1]) / 2, windows.device)
         return functional.grid_sample(windows, grid, padding_mode="border", align_corners=False)
 
 
@@ -52,7 +53,7 @@ class RandAppearance(Randomizable, Transform):
         count, size = len(patches), patches.shape[2:]
 
         def draw(deviation: float, *shape: int) -> torch.Tensor:
-            return patches.new_tensor(self.R.normal(0, deviation, (count, *shape)))
+            return sent(self.R.normal(0, deviation, (count, *shape)), patches.device)
 
         image = patches[:, : self.inputs - POSITIONS].unflatten(1, (self.channels, -1))
         shading = functional.interpolate(draw(0.2 * self.strength, self.channels, 3, 3), size, mode="bilinear")

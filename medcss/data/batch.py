@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
+
+
+def sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """As fp32 on the device. An ordinary copy would make the CPU wait for all of a GPU's queued work."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True).float()
 
 
 @dataclass(frozen=True, eq=False)

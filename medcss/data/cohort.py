@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from medcss.data.scan import Scan
@@ -21,6 +22,8 @@ class Cohort:
     def __init__(self) -> None:
         self._held: deque[Entry] = deque()
         self._waiting: deque[Callable[[], Scan]] = deque()
+        self._reader = ThreadPoolExecutor(1)
+        self._coming: Future[Scan] | None = None
 
     def add(self, scan: Scan, reload: Callable[[], Scan]) -> None:
         self._held.append(Entry(scan, reload))
@@ -31,7 +34,8 @@ class Cohort:
         return [entry.scan for entry in self._held]
 
     def rotate(self) -> None:
-        """Let the scan that has waited longest take the place of the oldest."""
+        """Let the scan that has waited longest take the place of the oldest, and start to read the next."""
         if self._waiting:
             reload = self._waiting.popleft()
-            self.add(reload(), reload)
+            self.add(self._coming.result() if self._coming else reload(), reload)
+            self._coming = self._reader.submit(self._waiting[0]) if self._waiting else None

@@ -1,5 +1,6 @@
 """The way from a scan's own grid to a step's, and exactly back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,6 +24,9 @@ class Patch:
 
     box: Box
     values: torch.Tensor
+
+    def permuted(self, axes: Sequence[int]) -> Self:
+        return type(self)(tuple(self.box[axis] for axis in axes), self.values.permute(*axes))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from medcss.records import Record
 
 Millimetres = Annotated[float, Field(ge=0.01, le=64)]
+STRIDES = (1, 4, 8, 16)
 
 
 class View(Record):
@@ -35,5 +36,13 @@ class Plan(Record):
     view: View
     patch: tuple[Annotated[int, Field(ge=8, le=1024)], Annotated[int, Field(ge=8, le=1024)]]
     batch: int = Field(ge=2)
+    planes: Literal[1, 3] = 1
+    """With 3, the network also learns and reads the two planes across the view's slices."""
     sparse_search: bool = False
-    """Whether the structures are so thick that prediction may look for them on every fourth slice first."""
+    """Whether the structures are so thick that prediction may search some slices first, and skip most others."""
+    sparse_stride: Literal[4, 8, 16] = 4
+
+    @property
+    def stride(self) -> int:
+        """Prediction searches one slice in so many."""
+        return self.sparse_stride if self.sparse_search else 1

@@ -31,9 +31,9 @@ def sample_points(scan: Scan, names: Sequence[str], view: View) -> np.ndarray:
     targets = [scan.targets[name] for name in names if scan.targets[name].values.numel()]
     share = max(1 / len(names), 0.25)
     samples = [points for target in targets for points in _around(target, scan, view, random, share)]
-    if len(filled := np.flatnonzero(scan.body_rows.any(1))):
+    if len(filled := scan.outline.slices):
         slices = np.unique(filled[((np.arange(FAR_SLICES) + random.uniform()) / FAR_SLICES * len(filled)).astype(int)])
-        body = np.argwhere(scan.body_rows[slices, :, None] & scan.body_columns[slices, None, :])
+        body = np.argwhere(scan.outline.rows[slices, :, None] & scan.outline.columns[slices, None, :])
         body[:, 0] = slices[body[:, 0]]
         samples.append(body[random.choice(len(body), ANY_SAMPLES)])
         samples += [
@@ -47,7 +47,7 @@ def surroundings(target: Patch, scan: Scan, view: View, cells: int = NEAR_CELLS)
     if not target.values.numel():
         return target
     cell = np.array([1, 2 // view.zoom, 2 // view.zoom])
-    box = grow(target.box, tuple(SHELL_CELLS * cell), scan.grid.shape)
+    box = grow(target.box, tuple(SHELL_CELLS * cell), scan.shape)
     inside = np.zeros(sizes(box), bool)
     inside[relative(target.box, box)] = _inside(target)
     return Patch(box, torch.from_numpy(ndimage.maximum_filter(inside, 2 * cells * cell + 1)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from medcss.data.augment import MAX_SCALE, REACH, augmentation
-from medcss.data.batch import Batch
+from medcss.data.batch import Batch, sent
 from medcss.data.cohort import Cohort
 from medcss.data.grid import Patch
 from medcss.data.plan import Plan
@@ -21,7 +21,7 @@ T = TypeVar("T")
 ON_STRUCTURE = 0.5
 NEAR_STRUCTURE = 0.2
 """Shares of the patches. Those near a structure teach where it ends; the rest fall anywhere on the body."""
-SWAP_EVERY = 25
+SWAP_EVERY = 50
 """In a cohort that does not fit in memory, one scan makes way for the next after this many batches."""
 
 
@@ -32,6 +32,7 @@ class Sampler:
         self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
         self.random = np.random.default_rng(seed)
         self.inputs = input_channels(plan.view)
+        self.reach = [patch + 2 * math.ceil(patch * (REACH - 1) / 2) for patch in plan.patch]
         absolute = len(plan.view.hounsfield) == plan.view.channels
         self.augment = augmentation(plan.patch, self.inputs, plan.view.channels, absolute=absolute)
 
@@ -47,26 +48,28 @@ class Sampler:
 
     def _batch(self, scans: Sequence[Scan]) -> Batch:
         # Drawing the structure first gives a rarely annotated one as many patches as the others.
-        holders = [[(scan, scan.targets[name]) for scan in scans if _has(scan, name)] for name in self.names]
-        holders = [found for found in holders if found]
-        windows, annotated = [], []
-        for _ in range(self.plan.batch):
+        holders = {name: found for name in self.names if (found := [scan for scan in scans if _has(scan, name)])}
+        windows = np.empty((self.plan.batch, self.inputs + len(self.names) + 1, *self.reach), np.float16)
+        annotated = []
+        for window in windows:
+            plane = int(self.random.integers(self.plan.planes))
             if holders and (kind := self.random.uniform()) < ON_STRUCTURE + NEAR_STRUCTURE:
-                scan, target = self._pick(self._pick(holders))
-                centre = self._in_structure(target, near=kind >= ON_STRUCTURE)
+                name = self._pick([*holders])
+                scan = self._pick(holders[name]).turned(plane)
+                centre = self._in_structure(scan.targets[name], near=kind >= ON_STRUCTURE)
             else:
-                centre = self._in_body(scan := self._pick(scans))
-            windows.append(self._window(scan, centre))
-            annotated.append([float(name in scan.targets) for name in self.names])
-        patches = self.augment(torch.stack(windows).to(self.device))
+                centre = self._in_body(scan := self._pick(scans).turned(plane))
+            self._fill(window, scan, centre)
+            annotated.append([name in scan.targets for name in self.names])
+        patches = self.augment(sent(windows, self.device))
         images, targets, ignored = patches.split([self.inputs, len(self.names), 1], dim=1)
-        return Batch(images, targets, patches.new_tensor(annotated)[:, :, None, None], 1 - ignored)
+        return Batch(images, targets, sent(np.array(annotated), self.device)[:, :, None, None], 1 - ignored)
 
     def _pick(self, items: Sequence[T]) -> T:
         return items[int(self.random.integers(len(items)))]
 
     def _in_structure(self, target: Patch, *, near: bool) -> np.ndarray:
-        tries = self.random.integers(sizes(target.box), size=(256, 3))
+        tries = self.random.integers(sizes(target.box), size=(64, 3))
         filled = target.values.numpy()[tuple(tries.T)] > 0
         point = tries[filled.argmax()] if filled.any() else self.random.choice(target.values.nonzero().numpy())
         centre = point + [s.start for s in target.box] + self.random.uniform(-0.3, 0.3, 3) * [0, *self.plan.patch]
@@ -76,20 +79,19 @@ class Sampler:
         return centre
 
     def _in_body(self, scan: Scan) -> np.ndarray:
-        index = int(self.random.integers(scan.grid.shape[0]))
-        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.body([index]))])
+        index = int(self.random.integers(scan.shape[0]))
+        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.outline.within([index]))])
 
-    def _window(self, scan: Scan, centre: np.ndarray) -> torch.Tensor:
-        index = int(np.clip(round(centre[0]), 0, scan.grid.shape[0] - 1))
-        window = []
-        for middle, patch, size in zip(centre[1:], self.plan.patch, scan.grid.shape[1:], strict=True):
+    def _fill(self, target: np.ndarray, scan: Scan, centre: np.ndarray) -> None:
+        index, *middles = centre.tolist()
+        index, window = min(max(round(index), 0), scan.shape[0] - 1), []
+        for middle, patch, reach, size in zip(middles, self.plan.patch, self.reach, scan.shape[1:], strict=True):
             # A patch that hangs far over the scan's edge would be spent on padding.
             inset = min(0.4 * patch, size / 2)
-            reach = patch + 2 * math.ceil(patch * (REACH - 1) / 2)
-            start = round(np.clip(middle, inset, size - inset) - reach / 2)
+            start = round(min(max(middle, inset), size - inset) - reach / 2)
             window.append(slice(start, start + reach))
-        inputs = scan.inputs([index], tuple(window), self._context())[0]
-        return torch.cat([inputs, scan.labels(self.names, index, tuple(window))])
+        scan.copy_inputs(index, tuple(window), self._context(), target[: self.inputs])
+        scan.copy_labels(self.names, index, tuple(window), target[self.inputs :])
 
     def _context(self) -> list[int]:
         """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""

@@ -10,6 +10,7 @@ import torch
 
 from medcss.data.grid import Axes, Grid, Patch, world_axes
 from medcss.data.intensity import AIR_HU, find_body, normalise
+from medcss.data.outline import Outline, plane_axes
 from medcss.data.plan import View
 from medcss.errors import DataError
 from medcss.io.boxes import Box, bounding_box, grow, intersect, relative, sizes, whole
@@ -44,9 +45,7 @@ class Scan:
     outside: torch.Tensor
     """Each channel's value beyond the crop."""
     positions: tuple[torch.Tensor, ...]
-    body_rows: np.ndarray
-    body_columns: np.ndarray
-    """(slice, row) and (slice, column): where each slice has any tissue."""
+    outline: Outline
     targets: Mapping[str, Patch] = field(default_factory=dict)
     """The share of each voxel that a structure fills. A structure that is not here is unknown, not absent."""
     ignored: Patch | None = None
@@ -68,7 +67,7 @@ class Scan:
             values = grid.enter(whole(image.shape), channel, floor=AIR_HU if n in view.hounsfield else None).values
             channels[n] = normalise(values, body, hounsfield=n in view.hounsfield)
         positions = _positions(body, grid.spacing, view.slice_axis)
-        return cls(grid, channels, channels.amin((1, 2, 3)), positions, body.any(2).numpy(), body.any(1).numpy())
+        return cls(grid, channels, channels.amin((1, 2, 3)), positions, Outline.of(body.numpy()))
 
     def with_labels(self, labels: Labels) -> Self:
         def enter(mask: Mask) -> Patch:
@@ -78,34 +77,59 @@ class Scan:
         targets = {name: enter(mask) for name, mask in labels.masks.items()}
         return replace(self, targets=targets, ignored=enter(labels.ignored) if labels.ignored else None)
 
+    def turned(self, plane: int) -> Self:
+        """The same voxels, sliced across another axis. `grid` still describes the scan before it was turned."""
+        axes = plane_axes(plane)
+        return replace(
+            self,
+            image=self.image.movedim(1 + plane, 1),
+            positions=tuple(position.permute(axes) for position in self.positions),
+            outline=self.outline.turned(plane),
+            targets={name: target.permuted(axes) for name, target in self.targets.items()},
+            ignored=self.ignored and self.ignored.permuted(axes),
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.image.shape[1:])
+
     @property
     def nbytes(self) -> int:
         return self.image.nbytes + sum(patch.values.nbytes for patch in self.targets.values())
 
-    def body(self, slices: Sequence[int]) -> Box:
-        """The rows and columns that hold tissue in any of these slices."""
-        return tuple(bounding_box(lines[slices].max(0))[0] for lines in (self.body_rows, self.body_columns))
-
-    def inputs(self, slices: Sequence[int], window: Box, offsets: Sequence[int] = CONTEXT) -> torch.Tensor:
+    def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
         """(slice, input channel, row, column). The window may reach beyond the scan."""
-        shared = intersect(window, whole(self.grid.shape[1:]))
-        context = (torch.tensor(slices)[:, None] + torch.tensor(offsets)).clamp(0, self.grid.shape[0] - 1)
-        fill = torch.cat([self.outside.float().repeat_interleave(len(CONTEXT)), torch.zeros(POSITIONS)])
-        inputs = fill[None, :, None, None].repeat(len(slices), 1, *sizes(window))
-        inside = inputs[:, :, *relative(shared, window)]
-        inside[:, :-POSITIONS] = self.image[:, :, *shared][:, context].transpose(0, 1).flatten(1, 2)
-        for n, position in enumerate(self.positions):
-            inside[:, n - POSITIONS] = position[:, *shared][list(slices)]
-        return inputs
+        inputs = np.empty((len(slices), len(self.image) * len(CONTEXT) + POSITIONS, *sizes(window)), np.float16)
+        for index, target in zip(slices, inputs, strict=True):
+            self.copy_inputs(index, window, CONTEXT, target)
+        return torch.from_numpy(inputs).float()
 
     def labels(self, names: Sequence[str], index: int, window: Box) -> torch.Tensor:
         """(structure + 1, row, column) for one slice. The last channel marks the ignored voxels."""
+        labels = np.empty((len(names) + 1, *sizes(window)), np.float16)
+        self.copy_labels(names, index, window, labels)
+        return torch.from_numpy(labels).float()
+
+    # These two run for every patch. On arrays this small, NumPy's calls are several times as quick as torch's.
+
+    def copy_inputs(self, index: int, window: Box, offsets: Sequence[int], target: np.ndarray) -> None:
+        shared = intersect(window, whole(self.shape[1:]))
+        inside = relative(shared, window)
+        context = [min(max(index + offset, 0), self.shape[0] - 1) for offset in offsets]
+        for n, (channel, outside) in enumerate(zip(self.image.numpy(), self.outside.numpy(), strict=True)):
+            slices = target[n * len(offsets) : (n + 1) * len(offsets)]
+            slices[:] = outside
+            slices[:, *inside] = channel[context, *shared]
+        target[-POSITIONS:] = 0
+        for position, part in zip(self.positions, target[-POSITIONS:], strict=True):
+            part[inside] = position.numpy()[index][shared]
+
+    def copy_labels(self, names: Sequence[str], index: int, window: Box, target: np.ndarray) -> None:
         box = (slice(index, index + 1), *window)
-        labels = torch.zeros(len(names) + 1, *sizes(box))
-        for n, patch in enumerate([*map(self.targets.get, names), self.ignored]):
+        target[:] = 0
+        for patch, part in zip([*map(self.targets.get, names), self.ignored], target[:, None], strict=True):
             if patch is not None and all(sizes(shared := intersect(box, patch.box))):
-                labels[n][relative(shared, box)] = patch.values[relative(shared, patch.box)]
-        return labels[:, 0]
+                part[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]
 
 
 def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> tuple[torch.Tensor, ...]:
@@ -117,5 +141,5 @@ def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) 
         mm = (torch.arange(body.shape[along]) * spacing[along]).view(shape)
         mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=across, keepdims=True)) + 1e-3
         middle = (mass * mm).sum(along, keepdim=True) / mass.sum(along, keepdim=True)
-        positions.append(((mm - middle) / POSITION_MM).expand(body.shape))
+        positions.append(((mm - middle) / POSITION_MM).half().expand(body.shape))
     return tuple(positions)

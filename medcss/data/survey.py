@@ -10,7 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from medcss.config import PlanChoices
-from medcss.data.grid import Axes
+from medcss.data.grid import Axes, world_axes
 from medcss.data.intensity import find_body, hounsfield_channels
 from medcss.data.plan import Plan, View
 from medcss.io.boxes import bounding_box, sizes
@@ -24,6 +24,11 @@ PATCH_CELLS = {"cpu": 48, "cuda": 96}
 BATCH_CELLS = {"cpu": 12 * 48**2, "cuda": 32 * 96**2}
 """A cell is a pixel of the network's finest features."""
 SPARSE_SEARCH_SLICES = 8
+SURE_HITS = 4
+"""A stride above 4 must still meet a thin specimen so many times."""
+CUBIC_WITHIN = 2.0
+FEWEST_SLICES = 16
+"""Planes across the slices look like slices if voxels are cubic within this factor, and there are so many slices."""
 SPECK = 0.02
 """A piece with less than this share of a label is a slip of the pen."""
 
@@ -78,13 +83,17 @@ def make_plan(surveys: Sequence[Survey], choices: PlanChoices, device: str, view
     """A plan for the cohort. `view` is given where a network that exists already has fixed it."""
     view = view or _choose_view(surveys, choices)
     cell_mm = view.pixel_mm * 2 / view.zoom
-    body_mm = np.delete(np.median([survey.body_mm for survey in surveys], axis=0), view.slice_axis)[::-1]
-    rows, columns = (int(np.clip(8 * round(mm / cell_mm / 8), 16, PATCH_CELLS[device])) for mm in body_mm)
+    depth_mm, *slice_mm = np.median([survey.body_mm for survey in surveys], axis=0)[list(world_axes(view.slice_axis))]
+    rows, columns = (int(np.clip(8 * round(mm / cell_mm / 8), 16, PATCH_CELLS[device])) for mm in slice_mm)
     patch = (choices.patch,) * 2 if choices.patch else (rows * 2 // view.zoom, columns * 2 // view.zoom)
     batch = choices.batch or int(np.clip(BATCH_CELLS[device] / (math.prod(patch) * view.zoom**2 / 4), 2, 64))
     extents = [shape.extent_mm[view.slice_axis] for survey in surveys for shape in survey.shapes.values()]
-    thick = np.percentile(extents, 10) >= SPARSE_SEARCH_SLICES * view.slice_mm
-    return Plan(view=view, patch=patch, batch=batch, sparse_search=bool(thick))
+    slices = float(np.percentile(extents, 10)) / view.slice_mm
+    stride = 16 if slices >= 16 * SURE_HITS else 8 if slices >= 8 * SURE_HITS else 4
+    cubic = 1 / CUBIC_WITHIN <= view.slice_mm / view.pixel_mm <= CUBIC_WITHIN
+    planes = choices.planes or (3 if cubic and depth_mm >= FEWEST_SLICES * view.slice_mm else 1)
+    thick = slices >= SPARSE_SEARCH_SLICES
+    return Plan(view=view, patch=patch, batch=batch, planes=planes, sparse_search=thick, sparse_stride=stride)
 
 
 def _choose_view(surveys: Sequence[Survey], choices: PlanChoices) -> View:

@@ -11,7 +11,8 @@ from medcss.data.plan import View
 from medcss.data.points import sample_points, surroundings
 from medcss.data.scan import Scan
 from medcss.engine.backbone import Backbone
-from medcss.engine.inference import Reader, Stages, chunks, window_of
+from medcss.engine.inference import Reader, Stages
+from medcss.engine.windows import chunks, narrowed, window_of
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.deeplab import resize
 from medcss.models.random_features import LEVELS, SIZE, gram
@@ -34,13 +35,15 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
     patches = [p for name in names for p in (scan.targets[name], surroundings(scan.targets[name], scan, view))]
     scan = replace(scan, targets={str(column): patch for column, patch in enumerate(patches)})
     levels, targets = [], []
-    for slices in chunks(np.unique(points[:, 0]).tolist(), scan, view.zoom):
-        if not (window := window_of(scan, slices, view.zoom)):
+    for slices in chunks(np.unique(points[:, 0]).tolist(), scan.shape[1:], view.zoom):
+        if not (body := window_of(scan, slices, view.zoom)):
             continue
+        here = points[np.isin(points[:, 0], slices)]
+        window = narrowed(body, here[:, 1:], backbone.reach_cells, view.zoom)
         images = scan.inputs(slices, window).to(device)
         maps = features.maps(_on_cells(images, view), backbone.encode(images, view))
         labels = _on_cells(torch.stack([scan.labels([*scan.targets], index, window) for index in slices]), view)
-        local = points[np.isin(points[:, 0], slices)] - [0, window[0].start, window[1].start]
+        local = here - [0, window[0].start, window[1].start]
         local = np.column_stack([np.searchsorted(slices, local[:, 0]), local[:, 1:] * view.zoom // 2])
         cells = torch.from_numpy(local[((local >= 0) & (local < labels[:, 0].shape)).all(1)])
         values = labels.movedim(1, -1)[*cells.T]
@@ -53,7 +56,7 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
     return Moments(sums.structures, sums.gram.astype(np.float32) / LEVELS**2, sums.targets / LEVELS)
 
 
-def moments_reader(moments: Moments, view: View, backbone: Backbone, *, sparse_search: bool) -> Reader:
+def moments_reader(moments: Moments, view: View, backbone: Backbone, stride: int) -> Reader:
     features = backbone.random_features(view)
     solution = np.pad(moments.solve(), ((0, SIZE - len(moments.targets)), (0, 0)))  # A leading block of G will do.
     weights = torch.from_numpy(solution / LEVELS).to(backbone.hardware.device, torch.float32)
@@ -61,7 +64,7 @@ def moments_reader(moments: Moments, view: View, backbone: Backbone, *, sparse_s
     def read(images: torch.Tensor, stages: Stages) -> torch.Tensor:
         with torch.autocast(images.device.type, enabled=False):
             maps = features.maps(_on_cells(images, view), stages)
-            scores = images.new_zeros(*maps[0].shape[:3], len(moments.structures))
+            scores = images.new_zeros(*maps.shape, len(moments.structures))
 
             def fill(wanted: torch.Tensor) -> None:
                 for points in wanted.nonzero().split(ROWS_AT_ONCE) if wanted.any() else ():
@@ -70,12 +73,12 @@ def moments_reader(moments: Moments, view: View, backbone: Backbone, *, sparse_s
 
             # Every other row and column first, and then the cells between those that show something.
             lattice = torch.zeros_like(scores[..., 0], dtype=torch.bool)
-            lattice[:, :: 1 + sparse_search, :: 1 + sparse_search] = True
+            lattice[:, :: min(stride, 2), :: min(stride, 2)] = True
             fill(lattice)
             fill((functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2) & ~lattice)
             return (SHARPNESS * (resize(scores.movedim(-1, 1), images.shape[2:]) - THRESHOLD)).sigmoid()
 
-    return Reader(moments.structures, read, sparse_search)
+    return Reader(moments.structures, read, stride, context_cells=backbone.reach_cells)
 
 
 def _on_cells(maps: torch.Tensor, view: View) -> torch.Tensor:

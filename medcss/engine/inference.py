@@ -1,25 +1,30 @@
-"""From a scan to each structure's probabilities, slices at a time, skipping air and slices far from any structure."""
+"""From a scan to each structure's probabilities: a search of some whole slices, then a close look around each sign."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from medcss.data.grid import Patch
-from medcss.data.plan import Plan
-from medcss.data.scan import MARGIN_PIXELS, Scan, colour_channels, input_channels
+from medcss.data.outline import plane_axes
+from medcss.data.plan import STRIDES, Plan
+from medcss.data.scan import Scan, colour_channels, input_channels
+from medcss.engine.windows import chunks, padded, window_of, windows_around
 from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
 from medcss.models.device import Hardware
 from medcss.models.network import Inputs
 
-STRIDE = 4
-"""A sparse search reads every slice of this stride first, and then the gaps beside those that show something."""
-CHUNK_CELLS = 1 << 15
 FAINT = 0.1
 """A probability below this is no sign of a structure."""
+DOUBT_SLICES = 2
+"""The other planes are read this far beyond what the first one found."""
 
 Stages = list[torch.Tensor]
+Pieces = dict[str, list[Patch]]
+"""For each structure, its probabilities in each slice that shows a sign of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,75 +33,120 @@ class Reader:
 
     names: Sequence[str]
     read: Callable[[torch.Tensor, Stages], torch.Tensor]
-    sparse_search: bool
+    stride: int
+    """It searches one slice in so many."""
+    planes: int = 1
+    context_cells: int = 16
+    """What a close look takes in around a sign. A network has learned from patches, and needs little."""
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """One structure's pieces in each plane. They are joined on demand, since a stray piece makes their box large."""
+
+    planes: Sequence[Sequence[Patch]]
+
+    def probability(self) -> Patch:
+        """The mean of the planes. Where two windows of one plane overlap, the surer counts."""
+        total = Patch(box := hull([piece.box for piece in itertools.chain(*self.planes)]), torch.zeros(sizes(box)))
+        for pieces in self.planes:
+            plane = torch.zeros(sizes(box), dtype=torch.float16)
+            for piece in (piece for piece in pieces if piece.values.numel()):
+                plane[relative(piece.box, box)].clamp_min_(piece.values)
+            total.values.add_(plane, alpha=1 / len(self.planes))
+        return total
 
 
 def network_inputs(plan: Plan) -> Inputs:
     return Inputs(input_channels(plan.view), colour_channels(plan.view), plan.view.zoom, plan.patch)
 
 
-def chunks(slices: Sequence[int], scan: Scan, zoom: int) -> list[list[int]]:
-    """As many slices at a time as keep their features in the processor's cache."""
-    _, rows, columns = scan.grid.shape
-    size = int(np.clip(CHUNK_CELLS * 4 / (rows * columns * zoom**2), 1, 12))
-    return [list(slices[start : start + size]) for start in range(0, len(slices), size)]
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One scan, before the readers that share an encoder."""
 
+    scan: Scan
+    zoom: int
+    encode: Callable[[torch.Tensor], Stages]
+    hardware: Hardware
 
-def window_of(scan: Scan, slices: Sequence[int], zoom: int) -> Box | None:
-    """The tissue in these slices, padded to what the encoder halves evenly."""
-    body = scan.body(slices)
-    if not all(sizes(body)):
-        return None
-    multiple, window = 16 // zoom, []
-    for axis in grow(body, (MARGIN_PIXELS,) * 2, scan.grid.shape[1:]):
-        extra = -(axis.stop - axis.start) % multiple
-        window.append(slice(axis.start - extra // 2, axis.stop + extra - extra // 2))
-    return tuple(window)
+    @torch.no_grad()
+    def read(self, readers: Sequence[Reader]) -> list[dict[str, Evidence]]:
+        return [self._complete(reader, signs) for reader, signs in self._search(readers).items()]
 
+    def _search(self, readers: Sequence[Reader]) -> dict[Reader, Pieces]:
+        """Which slices are encoded together depends on the scan alone, so not even rounding tells of other readers."""
+        signs: dict[Reader, Pieces] = {reader: {name: [] for name in reader.names} for reader in readers}
+        done: set[int] = set()
+        for stride in sorted(STRIDES, reverse=True):
+            wanting = [reader for reader in readers if reader.stride <= stride]
+            further = sorted(self._searched(stride) - done)
+            for slices in chunks(further if wanting else [], self.scan.shape[1:], self.zoom):
+                if window := window_of(self.scan, slices, self.zoom):
+                    for reader, pieces in zip(wanting, self._look(slices, window, wanting), strict=True):
+                        for name in reader.names:
+                            signs[reader][name] += pieces[name]
+            done.update(further)
+        return signs
 
-@torch.no_grad()
-def read_scan(
-    scan: Scan, zoom: int, encode: Callable[[torch.Tensor], Stages], readers: Sequence[Reader], hardware: Hardware
-) -> list[dict[str, Patch]]:
-    """Each reader's probabilities. They share the encoder's passes.
+    def _searched(self, stride: int) -> set[int]:
+        """A structure that the scan's edge cuts short may be thinner than the stride, so both ends are among them."""
+        return {*range(0, self.scan.shape[0], stride), self.scan.shape[0] - 1}
 
-    Which slices are encoded together depends on the scan alone, so not even rounding tells one reader of another.
-    """
-    depth = scan.grid.shape[0]
-    found: dict[Reader, dict[str, list[Patch]]] = {reader: {name: [] for name in reader.names} for reader in readers}
-    hits = {reader: np.full(depth, not reader.sparse_search) for reader in readers}
+    def _complete(self, reader: Reader, found: Pieces) -> dict[str, Evidence]:
+        """Read the gaps beside the signs, and then the other planes: no slice shows how far a structure goes on."""
+        gaps = self._around(reader, self._signs(found), reader.stride - 1, read=self._searched(reader.stride))
+        planes = [{name: found[name] + gaps[name] for name in found}]
+        for plane in range(1, reader.planes):
+            axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
+            turned = across._around(reader, self._signs(planes[0]).transpose(axes), DOUBT_SLICES, read=set())
+            planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
+        return {name: Evidence([pieces[name] for pieces in planes]) for name in found}
 
-    def visit(slices: list[int], wanting: Sequence[Reader]) -> None:
-        if not wanting or not (window := window_of(scan, slices, zoom)):
-            return
-        images = scan.inputs(slices, window).to(hardware.device)
-        with hardware.autocast():
-            stages = encode(images)
-            for reader in wanting:
-                probabilities = reader.read(images, stages).cpu()
+    def _signs(self, found: Pieces) -> np.ndarray:
+        signs = np.zeros(self.scan.shape, bool)
+        for piece in itertools.chain(*found.values()):
+            signs[piece.box] |= (piece.values > FAINT).numpy()
+        return signs
+
+    def _around(self, reader: Reader, signs: np.ndarray, reach: int, read: set[int]) -> Pieces:
+        """The pieces within `reach` slices of a sign. `read` holds the slices that have been read whole."""
+        found: Pieces = {name: [] for name in reader.names}
+        for near, close in windows_around(signs, reach, reader.context_cells * 2 // self.zoom):
+            for slices in chunks([z for z in near if z not in read], sizes(close), self.zoom):
+                if not (body := window_of(self.scan, slices, self.zoom)):
+                    continue
+                window = padded(close, self.zoom) if math.prod(sizes(close)) < math.prod(sizes(body)) else body
+                (pieces,) = self._look(slices, window, [reader])
+                if any(_is_cut(piece, window, body) for piece in itertools.chain(*pieces.values())):
+                    (pieces,) = self._look(slices, window := body, [reader])
+                if window == body:
+                    read.update(slices)
+                for name in found:
+                    found[name] += pieces[name]
+        return found
+
+    def _look(self, slices: list[int], window: Box, readers: Sequence[Reader]) -> list[Pieces]:
+        images, found = self.scan.inputs(slices, window).to(self.hardware.device), []
+        with self.hardware.autocast():
+            stages = self.encode(images)
+            for reader in readers:
+                probabilities = reader.read(images, stages).contiguous().cpu()
+                pieces: Pieces = {name: [] for name in reader.names}
                 for n, k in (probabilities.amax((2, 3)) > FAINT).nonzero().tolist():
-                    found[reader][reader.names[k]].append(_trim(probabilities[n, k], slices[n], window, scan))
-                    if slices[n] % STRIDE == 0:
-                        hits[reader][max(0, slices[n] - STRIDE) : slices[n] + STRIDE] = True
-
-    for slices in chunks(range(0, depth, STRIDE), scan, zoom):
-        visit(slices, readers)
-    for slices in chunks([z for z in range(depth) if z % STRIDE], scan, zoom):
-        visit(slices, [reader for reader in readers if hits[reader][slices].any()])
-    return [{name: join(pieces) for name, pieces in found[reader].items()} for reader in readers]
+                    pieces[reader.names[k]].append(_trim(probabilities[n, k], slices[n], window, self.scan))
+                found.append(pieces)
+        return found
 
 
-def join(patches: Sequence[Patch], weights: Sequence[float] | None = None) -> Patch:
-    """The weighted sum of patches."""
-    box = hull([patch.box for patch in patches])
-    values = torch.zeros(sizes(box))
-    for patch, weight in zip(patches, weights or [1] * len(patches), strict=True):
-        if patch.values.numel():
-            values[relative(patch.box, box)].add_(patch.values, alpha=weight)
-    return Patch(box, values)
+def _is_cut(piece: Patch, window: Box, body: Box) -> bool:
+    """Whether the structure surely goes on beyond a side of the window, where there is more of the body."""
+    sure = shifted(bounding_box(piece.values[0].numpy() > 0.5), piece.box[1:])
+    sides = zip(sure, window, body, strict=True)
+    return all(sizes(sure)) and any(b.start < w.start == s.start or s.stop == w.stop < b.stop for s, w, b in sides)
 
 
 def _trim(probability: torch.Tensor, index: int, window: Box, scan: Scan) -> Patch:
     inner = grow(bounding_box((probability > FAINT).numpy()), (1, 1), sizes(window))
-    box = intersect(shifted(inner, window), whole(scan.grid.shape[1:]))
+    box = intersect(shifted(inner, window), whole(scan.shape[1:]))
     return Patch((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())

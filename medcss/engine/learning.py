@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +26,12 @@ from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
 from medcss.engine.inference import network_inputs
 from medcss.engine.loop import Budget, train
-from medcss.engine.recording import Recorder, same_cohort
+from medcss.engine.recording import Recorder, outside_the_body, same_cohort
 from medcss.engine.review import Review
 from medcss.engine.sources import require_encoder
 from medcss.engine.steps import Learned, Step, shared_network, weights_of
 from medcss.errors import DataError, TrainingError
+from medcss.io.ahead import read_ahead
 from medcss.io.check import check_dataset
 from medcss.io.dataset import Case, Dataset
 from medcss.io.volume import Labels, Volume
@@ -72,6 +74,13 @@ def learn(
             "out of memory, so nothing was stored. In the config, lower plan.batch or plan.patch, or raise"
             " plan.pixel_mm."
         ) from None
+
+
+class Loaded(NamedTuple):
+    image: Volume
+    labels: Labels
+    scan: Scan
+    seconds: float
 
 
 class Learner:
@@ -154,32 +163,31 @@ class Learner:
         first = self.shared[0].record.plan if self.shared else None
         view = first.view if first else None
         plan = make_plan(list(self.surveys.values()), self.config.plan, self.hardware.device.type, view)
-        return first.model_copy(update={"sparse_search": plan.sparse_search}) if first else plan
+        return first.model_copy(update=plan.model_dump(include={"sparse_search", "sparse_stride"})) if first else plan
 
     def _read(self, recorder: Recorder | None) -> None:
         unseen = set(self.names)
-        for done, case in enumerate(self.dataset.cases):
+        for done, (case, loading) in enumerate(read_ahead(self.dataset.cases, self._load)):
             self.progress("Reading", done / len(self.dataset.cases))
             self.allowance.require()
-            started, held_out = time.monotonic(), case.patient in self.held_out
-            image, labels, scan = self._load(case)
-            self.review.add(case, scan, time.monotonic() - started, held_out=held_out)
+            (image, labels, scan, seconds), held_out = loading.result(), case.patient in self.held_out
+            self.review.add(case, scan, seconds, held_out=held_out)
             if recorder:
                 recorder.add(case, image, labels, scan, held_out=held_out)
             if not held_out:
                 unseen -= {name for name, target in scan.targets.items() if target.values.numel()}
                 if self.config.method in METHODS:
-                    self.cohort.add(scan, partial(lambda again: self._load(again)[2], case))
+                    self.cohort.add(scan, partial(lambda again: self._load(again).scan, case))
         if unseen:
-            raise DataError(f"'{min(unseen)}' lies outside the body in every scan. Check that labels and scans match.")
+            raise outside_the_body(min(unseen))
 
-    def _load(self, case: Case) -> tuple[Volume, Labels, Scan]:
-        image = case.load_image()
+    def _load(self, case: Case) -> Loaded:
+        started, image = time.monotonic(), case.load_image()
         if reason := mismatch(self.plan.view, image):
             remedy = "A branch site can learn from several kinds of scan." if self.shared else "Leave the scan out."
             raise DataError(f"{case.name}: the step cannot read it, since {reason}. {remedy}")
         labels = case.load_labels(image, self.names)
-        return image, labels, Scan.of(image, self.plan.view).with_labels(labels)
+        return Loaded(image, labels, Scan.of(image, self.plan.view).with_labels(labels), time.monotonic() - started)
 
     def _new_statistics(self, recorder: Recorder) -> Statistics:
         statistics = recorder.statistics(with_held_out=True)

@@ -4,14 +4,13 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from medcss.config import Training
 from medcss.data.batch import Batch
 from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
+from medcss.engine.optimisers import make_optimiser
 from medcss.errors import TrainingError
 from medcss.methods.base import Method
 
@@ -34,6 +33,7 @@ class Budget:
         return before + (time.monotonic() - started) / max(self.deadline - started, 1e-9)
 
 
+@torch.backends.cudnn.flags(enabled=True, benchmark=True)  # every batch has the same shape
 def train(
     method: Method,
     batches: Iterable[Batch],
@@ -49,7 +49,7 @@ def train(
     """
     training, hardware, ranks = method.config.training, method.lesson.hardware, Ranks.current()
     ranks.follow_first(method.network.state_dict().values())
-    optimiser = _optimiser(method.start_training(), training)
+    optimiser = make_optimiser(method.start_training(), training, hardware.dtype)
     peaks = [group["lr"] for group in optimiser.param_groups]
     first, before = (checkpoint.iteration, checkpoint.spent) if checkpoint else (0, 0.0)
     if checkpoint:
@@ -84,12 +84,6 @@ def schedule(spent: float, warmup: float) -> float:
     """A linear rise from a tenth, under polynomial decay."""
     rise = min(1, 0.1 + 0.9 * spent / warmup) if warmup else 1
     return float(rise * (1 - spent) ** POLY_POWER)
-
-
-def _optimiser(groups: list[dict[str, Any]], training: Training) -> torch.optim.Optimizer:
-    if training.optimiser == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=training.weight_decay)
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=training.weight_decay, fused=True)
 
 
 def _require_finite(*tensors: torch.Tensor) -> None:

@@ -69,7 +69,7 @@ class Recorder:
         prototypes = {}
         for name in self.names:
             if not (patients := [patient for tally in tallies for patient in tally.patients(name)]):
-                raise DataError(f"'{name}' lies outside the body in every scan. Check that labels and scans match.")
+                raise outside_the_body(name)
             prototypes[name] = reduce(operator.add, patients)
         moments = (reduce(operator.add, (t.moments[g] for t in tallies if g in t.moments)) for g in self.groups)
         return Statistics(prototypes, tuple(moments))
@@ -86,6 +86,10 @@ class Recorder:
             scores = -np.array(self.members.moments[self.groups[0]].leverage(probes))
             found.append(leakage("moments", scores[count:], scores[:count].tolist()))
         return found
+
+
+def outside_the_body(name: str) -> DataError:
+    return DataError(f"'{name}' lies outside the body in every scan. Check that labels and scans match.")
 
 
 def _accumulate(sums: dict[Key, Sum], key: Key, part: Sum) -> None:

@@ -1,5 +1,6 @@
 """What is measured of a step once it has trained: held-out Dice, agreement with the old model, and leakage."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ PROBE_SLICES = 6
 SCORING_SHARE = 0.15
 """Under --minutes, no more of the time goes into scoring held-out scans, although one is always scored."""
 SAFETY = 1.3
+CLOSE_LOOK = 0.25
+"""The share of a scan that prediction is expected to read closely, in each plane."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ class Review:
         self.probes: dict[bool, dict[str, Probe]] = {False: {}, True: {}}
 
     def add(self, case: Case, scan: Scan, load_seconds: float, *, held_out: bool) -> None:
-        cost = Cost(load_seconds, scan.grid.shape[0] * int(np.prod(scan.grid.shape[1:])))
+        cost = Cost(load_seconds, math.prod(scan.shape))
         if held_out or not self.spare:
             (self.held_out if held_out else self.spare)[case] = cost
         probes = self.probes[held_out]
@@ -70,9 +73,8 @@ class Review:
         pixel = seconds / probe.images[:, 0].numel()
         readings = 2 if method.teacher else 1
         costs = (self.held_out or (self.spare if method.teacher else {})).values()
-        scans = [
-            3 * cost.load_seconds + readings * pixel * cost.pixels * (1 - self.plan.sparse_search / 2) for cost in costs
-        ]
+        passes = readings * (1 / self.plan.stride + CLOSE_LOOK * self.plan.planes)
+        scans = [3 * cost.load_seconds + passes * pixel * cost.pixels for cost in costs]
         scoring = min(sum(scans), max([SCORING_SHARE * self.allowance.left, *scans[:1]]))
         patches = batches * self.plan.batch * 2 + PROBE_SLICES * sum(map(len, self.probes.values()))
         return SAFETY * (scoring + patches * seconds / PROBE_SLICES + 0.5 * readings * method.trains_encoder)

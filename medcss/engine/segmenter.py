@@ -9,9 +9,9 @@ from medcss.data.grid import Grid, Patch
 from medcss.data.intensity import mismatch
 from medcss.data.scan import Scan
 from medcss.engine.backbone import Backbone
-from medcss.engine.inference import join, read_scan
+from medcss.engine.inference import Evidence, Pass
 from medcss.engine.likeness import Describer, is_alike
-from medcss.engine.masks import Finding, candidates
+from medcss.engine.masks import Finding, candidates, join
 from medcss.engine.sources import Claim, Source, Sources
 from medcss.engine.steps import Step
 from medcss.io.volume import Volume
@@ -61,19 +61,19 @@ class Segmenter:
             for own in dict.fromkeys(source.own_encoder for source in viewers):
                 sharing = [source for source in viewers if source.own_encoder == own]
                 encode = own or partial(self.sources.backbone.encode, view=view)
-                found = read_scan(scan, view.zoom, encode, [s.reader for s in sharing], self.sources.hardware)
-                for source, patches in zip(sharing, found, strict=True):
-                    seen[source] = _believe(patches, source.claims, scan.grid, partial(describer, view.modality))
+                found = Pass(scan, view.zoom, encode, self.sources.hardware).read([s.reader for s in sharing])
+                for source, evidence in zip(sharing, found, strict=True):
+                    seen[source] = _believe(evidence, source.claims, scan.grid, partial(describer, view.modality))
         return seen
 
 
 def _believe(
-    patches: Mapping[str, Patch], claims: Mapping[str, Claim], grid: Grid, describer: Callable[[], Describer]
+    evidence: Mapping[str, Evidence], claims: Mapping[str, Claim], grid: Grid, describer: Callable[[], Describer]
 ) -> dict[str, Patch | None]:
     """For each structure that was seen, the first candidate that looks like its prototype, on the scan's own grid."""
     believed: dict[str, Patch | None] = {}
     for name, claim in claims.items():
-        for candidate in map(grid.leave, candidates(patches[name], single=claim.single)):
+        for candidate in map(grid.leave, candidates(evidence[name].probability(), single=claim.single)):
             mask = Finding.of(candidate, grid.source_shape).mask
             if claim.prototype is None or ((look := describer().describe(mask)) and is_alike(look, claim.prototype)):
                 believed[name] = candidate

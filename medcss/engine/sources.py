@@ -1,7 +1,7 @@
 """Who has a say at prediction: each decoder, the merged moments of each view, or the one shared network."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 
@@ -15,6 +15,7 @@ from medcss.engine.inference import Reader, Stages
 from medcss.engine.steps import Step, branch_network, shared_network
 from medcss.errors import SiteError
 from medcss.memory.prototype import Prototype
+from medcss.memory.statistics import Statistics
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
 from medcss.models.network import Network
@@ -49,7 +50,7 @@ class Sources:
     def __init__(self, config: Config, backbone: Backbone | None = None) -> None:
         self.config, self.hardware = config, Hardware.of(config)
         self._backbone = backbone
-        self._built: dict[tuple[object, ...], Source] = {}
+        self._built: dict[tuple[object, ...], list[Source]] = {}
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -57,7 +58,7 @@ class Sources:
 
     def of(self, steps: Sequence[Step]) -> list[Source]:
         if steps and steps[0].record.cumulative:
-            return [self._once(self._shared, steps)]
+            return self._once(self._shared, steps)
         steps = sorted(steps, key=lambda step: step.record.id)  # so that not even rounding depends on their order
         for step in steps:
             require_encoder(step, self.backbone)
@@ -67,45 +68,43 @@ class Sources:
         ):
             knowing = (n for n, s in enumerate(steps) if s.record.plan.view == view and name in s.record.names)
             groups.setdefault(tuple(knowing), []).append(name)
-        sources = [self._once(self._decoder, [step]) for step in steps if step.has_weights]
+        sources = [source for step in steps if step.has_weights for source in self._once(self._decoder, [step])]
         for indices, names in groups.items():
-            members = [steps[n] for n in indices]
-            for together in _solved_together(members, names):
-                sources.append(self._once(self._moments, members, together))
+            sources += self._once(self._moments, [steps[n] for n in indices], tuple(names))
         return sources
 
-    def _once(self, build: Callable[..., Source], steps: Sequence[Step], *more: object) -> Source:
+    def _once(self, build: Callable[..., Iterator[Source]], steps: Sequence[Step], *more: object) -> list[Source]:
         key = (build.__name__, *(step.record.id for step in steps), *more)
         if key not in self._built:
-            self._built[key] = build(steps, *more)
+            self._built[key] = list(build(steps, *more))
         return self._built[key]
 
-    def _shared(self, steps: Sequence[Step]) -> Source:
+    def _shared(self, steps: Sequence[Step]) -> Iterator[Source]:
         network = shared_network(steps, self.hardware)
         claims = {s.name: Claim(1, s.single, None) for step in steps for s in step.record.structures}
-        sparse = all(step.record.plan.sparse_search for step in steps)
-        reader = Reader(list(claims), partial(probabilities, network, steps[0].record.method), sparse)
-        return Source(steps[0].record.plan.view, reader, claims, network.encode)
+        first = steps[0].record
+        reader = Reader(list(claims), partial(probabilities, network, first.method), _stride(steps), first.plan.planes)
+        yield Source(first.plan.view, reader, claims, network.encode)
 
-    def _decoder(self, steps: Sequence[Step]) -> Source:
+    def _decoder(self, steps: Sequence[Step]) -> Iterator[Source]:
         record = steps[0].record
         read = partial(probabilities, branch_network(steps[0], self.backbone), record.method)
-        return Source(
-            record.plan.view, Reader(record.names, read, record.plan.sparse_search), _claims(steps, record.names)
-        )
+        reader = Reader(record.names, read, record.plan.stride, record.plan.planes)
+        yield Source(record.plan.view, reader, _claims(steps, [steps[0].statistics()], record.names))
 
-    def _moments(self, steps: Sequence[Step], names: tuple[str, ...]) -> Source:
-        parts = [m.only(names) for step in steps for m in step.statistics().moments if names[0] in m.structures]
-        sizes = {len(part.targets) for part in parts}
-        widths = {step.statistics().prototypes[name].width for step in steps for name in names}
-        fit = len(sizes) == 1 and max(sizes) <= SIZE and widths == {self.backbone.encoder.widths[-1]}
-        if len(parts) < len(steps) or not fit:
-            raise SiteError(
-                f"the statistics of '{names[0]}' do not fit together. Remove the imported step that has them."
-            )
-        view, sparse = steps[0].record.plan.view, all(step.record.plan.sparse_search for step in steps)
-        reader = moments_reader(reduce(operator.add, parts), view, self.backbone, sparse_search=sparse)
-        return Source(view, reader, _claims(steps, names, closed_form=True))
+    def _moments(self, steps: Sequence[Step], names: tuple[str, ...]) -> Iterator[Source]:
+        view, statistics = steps[0].record.plan.view, [step.statistics() for step in steps]
+        for together in _solved_together(statistics, names):
+            parts = [m.only(together) for part in statistics for m in part.moments if together[0] in m.structures]
+            sizes = {len(part.targets) for part in parts}
+            widths = {part.prototypes[name].width for part in statistics for name in together}
+            fit = len(sizes) == 1 and max(sizes) <= SIZE and widths == {self.backbone.encoder.widths[-1]}
+            if len(parts) < len(steps) or not fit:
+                raise SiteError(
+                    f"the statistics of '{together[0]}' do not fit together. Remove the imported step that has them."
+                )
+            reader = moments_reader(reduce(operator.add, parts), view, self.backbone, _stride(steps))
+            yield Source(view, reader, _claims(steps, statistics, together, closed_form=True))
 
 
 def probabilities(network: Network, method: str, images: torch.Tensor, stages: Stages | None = None) -> torch.Tensor:
@@ -120,22 +119,27 @@ def require_encoder(step: Step, backbone: Backbone) -> None:
         )
 
 
-def _solved_together(steps: Sequence[Step], names: Sequence[str]) -> list[tuple[str, ...]]:
+def _stride(steps: Sequence[Step]) -> int:
+    return min(step.record.plan.stride for step in steps)
+
+
+def _solved_together(statistics: Sequence[Statistics], names: Sequence[str]) -> list[tuple[str, ...]]:
     """Structures that share G in every step also share one solve."""
-    cohorts = [moments.structures for step in steps for moments in step.statistics().moments]
+    cohorts = [moments.structures for part in statistics for moments in part.moments]
     groups: dict[tuple[bool, ...], list[str]] = {}
     for name in names:
         groups.setdefault(tuple(name in cohort for cohort in cohorts), []).append(name)
     return [tuple(group) for group in groups.values()]
 
 
-def _claims(steps: Sequence[Step], names: Sequence[str], *, closed_form: bool = False) -> dict[str, Claim]:
-    prototypes = [step.statistics().prototypes for step in steps]
+def _claims(
+    steps: Sequence[Step], statistics: Sequence[Statistics], names: Sequence[str], *, closed_form: bool = False
+) -> dict[str, Claim]:
     claims = {}
     for name in names:
         known: list[tuple[Step, Structure]] = [(t, s) for t in steps for s in t.record.structures if s.name == name]
         # A step that has a decoder speaks through that, although its moments are pooled too.
         say = sum(s.patients * (MOMENTS_SAY * (not step.has_weights) if closed_form else 1) for step, s in known)
-        pooled = reduce(operator.add, (found[name] for found in prototypes))
+        pooled = reduce(operator.add, (part.prototypes[name] for part in statistics))
         claims[name] = Claim(say, all(structure.single for _, structure in known), pooled)
     return claims

@@ -12,7 +12,7 @@ from medcss.engine.inference import network_inputs
 from medcss.memory.statistics import Statistics
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
-from medcss.models.encoder import load_encoder
+from medcss.models.encoder import fold_norms, load_encoder
 from medcss.models.network import Network
 from medcss.privacy.schema import StepRecord
 
@@ -70,4 +70,5 @@ def branch_network(step: Step, backbone: Backbone) -> Network:
     network = Network(backbone.encoder, record.model, network_inputs(record.plan), [len(record.structures)])
     frozen = backbone.encoder.state_dict(prefix="encoder.")
     network.load_state_dict(frozen | {name: torch.tensor(array) for name, array in step.weights().items()})
+    fold_norms(network.decoder)
     return backbone.hardware.place(network).eval()

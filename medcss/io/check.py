@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from medcss.errors import DataError
+from medcss.io.ahead import read_ahead
 from medcss.io.dataset import Case, Dataset, read_dataset
 from medcss.io.names import listed
 from medcss.io.style import Style
@@ -79,9 +80,9 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
     facts: list[CaseFacts] = []
     problems: list[str] = []
     unread: set[str] = set()
-    for case in dataset.cases:
+    for case, loading in read_ahead(dataset.cases, Case.load_image):
         try:
-            image = case.load_image()
+            image = loading.result()
             labels = case.load_labels(image, dataset.structures)
             if image.array.min() == image.array.max():
                 raise DataError(f"{case.scan.files[0]}: every voxel has the same value. Export the scan again.")

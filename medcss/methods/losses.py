@@ -6,7 +6,7 @@ from torch.nn import functional
 
 def bce(logits: torch.Tensor, targets: torch.Tensor, known: torch.Tensor, positive_weight: float = 1) -> torch.Tensor:
     """Each class's binary cross-entropy, averaged over all pixels. Unknown pixels add nothing."""
-    weight = logits.new_tensor(positive_weight) if positive_weight != 1 else None
+    weight = logits.new_full((), positive_weight) if positive_weight != 1 else None
     losses = functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weight, reduction="none")
     return (losses * known).mean((0, 2, 3))
 

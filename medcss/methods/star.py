@@ -104,7 +104,8 @@ class Replay:
 
     def draw(self) -> torch.Tensor:
         # Rounding at random, and not down, replays a lesion of under one cell an iteration too.
-        which = torch.repeat_interleave((self.rates + torch.rand_like(self.rates)).long()).to(self.norms.device)
+        which = torch.repeat_interleave((self.rates + torch.rand_like(self.rates)).long())
+        which = which.to(self.norms.device, non_blocking=True)
         direction, (mean, deviation) = self.directions[which], self.norms[which].split(1, dim=1)
         length = mean + deviation * torch.randn_like(direction)
         return (direction + self.spreads[which] * torch.randn_like(direction)) * length

@@ -30,14 +30,19 @@ class Encoder(nn.Module):
         return list(self.body(images))
 
     def freeze(self, dtype: torch.dtype) -> None:
-        """Make it fast and untrainable: fold each BatchNorm into the convolution before it, and cast once."""
-        self.eval().requires_grad_(False)
-        for parent in list(self.modules()):
-            for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
-                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
-                    setattr(parent, name, fuse_conv_bn_eval(conv, norm))
-                    setattr(parent, norm_name, nn.Identity())
+        """Make it fast and untrainable."""
+        fold_norms(self)
         self.to(dtype)
+
+
+def fold_norms(module: nn.Module) -> None:
+    """Fold each BatchNorm into the convolution before it. The module can then only predict."""
+    module.eval().requires_grad_(False)
+    for parent in list(module.modules()):
+        for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, name, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, norm_name, nn.Identity())
 
 
 def digest(tensors: dict[str, torch.Tensor], output_stride: int) -> str:

@@ -27,7 +27,8 @@ class Inputs:
 
 
 def encoder_input(images: torch.Tensor, colours: Sequence[int], zoom: int) -> torch.Tensor:
-    chosen = images[:, list(colours)].contiguous(memory_format=torch.channels_last)
+    # Indexing by a list would copy it to the GPU, and wait for that.
+    chosen = torch.stack([images[:, colour] for colour in colours], dim=-1).movedim(-1, 1)
     return resize(chosen, [zoom * n for n in images.shape[2:]])
 
 

@@ -5,12 +5,12 @@ Sums of φφᵀ from any site and any year must add, so every constant here belo
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from medcss.models.deeplab import resize
 from medcss.models.device import Hardware
 
 SIZE = 2176
@@ -24,6 +24,19 @@ GROUP_SHARE = 0.25
 STAGE_GAIN = 2.0
 INTENSITY_GAIN = 0.75
 POSITION_GAIN = 4.5
+
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """What f is read from, as (slice, row, column, channel). The encoder's stages keep their own resolutions."""
+
+    units: list[torch.Tensor]
+    means: list[torch.Tensor]
+    positions: torch.Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.positions.shape[:3]
 
 
 class RandomFeatures:
@@ -45,31 +58,48 @@ class RandomFeatures:
             torch.from_numpy(LEVELS * array).to(hardware.device, hardware.dtype) for array in (projection, bias)
         )
 
-    def maps(self, images: torch.Tensor, stages: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """What f is read from: (slice, row, column, channel) maps on the grid of `images`."""
+    def maps(self, images: torch.Tensor, stages: Sequence[torch.Tensor]) -> Maps:
         intensities, positions = images.tensor_split([self.intensities], dim=1)
-        units = [resize(functional.normalize(stage, dim=1), images.shape[2:]) for stage in stages]
-        means = [functional.avg_pool2d(intensities, n, 1, n // 2, count_include_pad=False) for n in SCALES]
-        return [part.to(self.hardware.dtype).movedim(1, -1).contiguous() for part in (*units, *means, positions)]
 
-    def at(self, maps: Sequence[torch.Tensor], points: torch.Tensor) -> torch.Tensor:
-        """LEVELS·φ, as (point, SIZE) whole numbers, at (point, 3) indices into the maps."""
-        *units, positions = (*maps[: -1 - len(SCALES)], maps[-1])
-        _, rows, columns, _ = positions.shape
+        def cells(part: torch.Tensor) -> torch.Tensor:
+            return part.to(self.hardware.dtype).movedim(1, -1).contiguous()
+
+        units = [cells(functional.normalize(stage, dim=1)) for stage in stages]
+        return Maps(units, [cells(_box_mean(intensities, n)) for n in SCALES], cells(positions))
+
+    def at(self, maps: Maps, points: torch.Tensor) -> torch.Tensor:
+        """LEVELS·φ, as (point, SIZE) whole numbers, at (point, 3) cells."""
         index, row, column = points.T[:, :, None, None]
+        around = torch.arange(-1, 2, device=points.device)
 
-        def read(part: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-            near_rows, near_columns = (
-                (row + offsets[:, None]).clamp(0, rows - 1),
-                (column + offsets).clamp(0, columns - 1),
-            )
-            flat = ((index * rows + near_rows) * columns + near_columns).flatten()
-            return part.flatten(0, 2).index_select(0, flat).view(len(points), -1)
+        def read(part: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+            _, height, width, _ = part.shape
+            flat = (index * height + rows.clamp(0, height - 1)) * width + columns.clamp(0, width - 1)
+            return part.flatten(0, 2).index_select(0, flat.flatten()).unflatten(0, (len(points), -1))
 
-        here, around = points.new_zeros(1), points.new_tensor([-1, 0, 1])
-        patches = [read(part, around * n) for part, n in zip(maps[len(units) : -1], SCALES, strict=True)]
-        inputs = torch.cat([*(read(part, here) for part in units), *patches, read(positions, here)], dim=1)
+        def enlarged(part: torch.Tensor) -> torch.Tensor:
+            """What bilinear enlargement of the whole map would give at these few cells."""
+            if part.shape[1:3] == maps.shape[1:]:
+                return read(part, row, column)
+            y, x = ((at + 0.5) * part.shape[n] / maps.shape[n] - 0.5 for n, at in ((1, row), (2, column)))
+            rows, columns = y.floor().long() + around[1:, None], x.floor().long() + around[1:]
+            shares = (1 - (rows - y).abs()) * (1 - (columns - x).abs())
+            return (read(part, rows, columns) * shares.view(-1, 4, 1).to(part.dtype)).sum(1)
+
+        scales = zip(maps.means, SCALES, strict=True)
+        patches = [read(part, row + n * around[:, None], column + n * around) for part, n in scales]
+        parts = [*map(enlarged, maps.units), *patches, read(maps.positions, row, column)]
+        inputs = torch.cat([part.flatten(1) for part in parts], dim=1)
         return torch.addmm(self.bias, inputs, self.projection).clamp_(0, 127).round_()
+
+
+def _box_mean(maps: torch.Tensor, side: int) -> torch.Tensor:
+    """Over the part of each square that lies within the map. A convolution is many times as fast as average pooling."""
+    if side == 1:
+        return maps
+    both = functional.pad(maps, (0, 0, 0, 0, 0, 1), value=1)
+    sums = functional.conv2d(both, both.new_ones(both.shape[1], 1, side, side), padding="same", groups=both.shape[1])
+    return sums[:, :-1] / sums[:, -1:]
 
 
 def gram(levels: torch.Tensor) -> torch.Tensor:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medcss.engine.allowance import Progress
 from medcss.errors import ConfigError, DataError, SiteError
+from medcss.io.ahead import read_ahead
 from medcss.io.dataset import Case
 from medcss.io.names import listed
 from medcss.io.volume import Volume
@@ -19,16 +20,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def read_ahead(cases: Sequence[Case], activity: str, progress: Progress) -> Iterator[tuple[Case, Future[Volume]]]:
-    """Each case with its image, which was being read while the case before was worked on."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(cases[0].load_image)
-        for done, case in enumerate(cases):
-            progress(activity, done / len(cases))
-            image = coming
-            if done + 1 < len(cases):
-                coming = reader.submit(cases[done + 1].load_image)
-            yield case, image
+def each_image(cases: Sequence[Case], activity: str, progress: Progress) -> Iterator[tuple[Case, Future[Volume]]]:
+    for done, loading in enumerate(read_ahead(cases, Case.load_image)):
+        progress(activity, done / len(cases))
+        yield loading
 
 
 def require_steps(store: Store) -> None:

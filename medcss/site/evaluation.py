@@ -12,7 +12,7 @@ from medcss.errors import ConfigError, DataError, SiteError
 from medcss.io.dataset import Dataset, read_dataset
 from medcss.io.names import listed
 from medcss.io.write import refuse_overwriting, write_csv
-from medcss.site.batches import read_ahead, remark, require_outside, require_steps
+from medcss.site.batches import each_image, remark, require_outside, require_steps
 from medcss.site.store import Store
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def evaluate(
     segmenter = Segmenter(store.config, steps)
     scores, failures, patients = [], {}, set()
     history: dict[int, dict[str, list[float | None]]] = {step.number: defaultdict(list) for step in steps}
-    for case, loading in read_ahead(dataset.cases, "Evaluating", progress):
+    for case, loading in each_image(dataset.cases, "Evaluating", progress):
         try:
             labels = case.load_labels(image := loading.result(), dataset.structures)
             readings = segmenter.read_after(image, range(1, len(steps) + 1))

@@ -13,7 +13,7 @@ from medcss.io.atomic import sweep_drafts
 from medcss.io.dataset import find_scans
 from medcss.io.overlap import label_map
 from medcss.io.volume import Segmentation, Volume
-from medcss.site.batches import read_ahead, remark, require_outside, require_steps
+from medcss.site.batches import each_image, remark, require_outside, require_steps
 from medcss.site.store import Store
 
 if TYPE_CHECKING:
@@ -56,9 +56,11 @@ def predict(
 
     segmenter = Segmenter(store.config, store.usable_steps)
     discard = partial(write.discard_segmentation, structures=values, folder=folder, format=format, separate=separate)
+    sweep_drafts(folder)
     write.write_labels_json(values, folder)
+    (folder / write.VOLUMES).unlink(missing_ok=True)
     done, failures = [], {}
-    for case, loading in read_ahead(cases, "Predicting", progress):
+    for case, loading in each_image(cases, "Predicting", progress):
         discard(case)
         picture = folder / f"{case.name}.png"
         if overlay:
@@ -79,7 +81,6 @@ def predict(
         volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
         done.append(PredictedCase(case.name, tuple(files), volumes, reading.skipped, reading.silenced, reading.unlike))
     write.write_volumes_csv({case.name: case.volumes_ml for case in done}, folder)
-    sweep_drafts(folder)
     return Prediction(folder, values, tuple(done), failures)
 
 
