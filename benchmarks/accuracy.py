@@ -1,18 +1,24 @@
 """Teach a site each step of a data set under --minutes, and score it on the test patients."""
 
+from pathlib import Path
+
 from common import STEPS, medcss, parser, print_table
 
 arguments = parser(__doc__)
 arguments.add_argument("set", choices=STEPS)
 arguments.add_argument("--method", default="branch")
 arguments.add_argument("--minutes", type=float, default=3)
+arguments.add_argument("--steps", nargs="+", type=int, help="only these")
+arguments.add_argument("--config", type=Path)
 options = arguments.parse_args()
 
-data, site = options.data / options.set, options.work / f"{options.set}-{options.method}-{options.minutes:g}"
-medcss("init", site, "--method", options.method)
+steps = {n: names for n, names in enumerate(STEPS[options.set]) if not options.steps or n in options.steps}
+name = f"{options.set}{''.join(map(str, options.steps or ()))}-{options.method}-{options.minutes:g}"
+data, site = options.data / options.set, options.work / (f"{name}-{options.config.stem}" if options.config else name)
+medcss("init", site, "--method", options.method, *(["--config", options.config] if options.config else []))
 adds = [
     medcss("add", site, data / f"step{n}.json", "--structures", names, "--minutes", options.minutes, "--json")
-    for n, names in enumerate(STEPS[options.set])
+    for n, names in steps.items()
 ]
 scores = medcss("evaluate", site, data / "test.json", "--json").json
 history = list(scores["dice_after_step"].values())

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,12 @@ def run(*command: object) -> Run:
 
 def medcss(*arguments: object) -> Run:
     return run(Path(sys.executable).with_name("medcss"), *arguments)
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.monotonic()
+    action()
+    return time.monotonic() - started
 
 
 def parser(description: str) -> argparse.ArgumentParser:

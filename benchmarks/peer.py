@@ -1,0 +1,76 @@
+"""Driving the peers in benchmarks/peers: one step's cases in, masks out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from common import Run, run
+
+from medcss.io.dataset import read_dataset
+
+SCRIPTS = {"nnU-Net": "nnunet.py", "MONAI": "monai_unet.py"}
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    python: Path
+    folder: Path
+
+    def train(self, datalist: Path, names: Sequence[str], minutes: float, *options: object) -> dict:
+        """Returns its iterations, batch and patch."""
+        raw = self.folder / "raw/Dataset001_step"
+        cases = write_scans(datalist, raw / "imagesTr")
+        (raw / "labelsTr").mkdir()
+        for case, labels, affine in label_maps(datalist, names):
+            nibabel.Nifti1Image(labels, affine).to_filename(raw / "labelsTr" / f"{case}.nii.gz")
+        description = {
+            "channel_names": json.loads(datalist.read_text())["modality"],
+            "labels": {name: value for value, name in enumerate(["background", *names])},
+            "numTraining": cases,
+            "file_ending": ".nii.gz",
+        }
+        (raw / "dataset.json").write_text(json.dumps(description))
+        self._run("--minutes", minutes, *options)
+        return json.loads((self.folder / "training.json").read_text())
+
+    def predict(self, scans: Path, masks: Path) -> Run:
+        masks.mkdir(parents=True, exist_ok=True)
+        return self._run("--predict", scans, masks)
+
+    def _run(self, *arguments: object) -> Run:
+        return run(self.python, Path(__file__).with_name("peers") / SCRIPTS[self.name], self.folder, *arguments)
+
+
+def write_scans(datalist: Path, folder: Path) -> int:
+    """Under the names that nnU-Net expects. Returns their number."""
+    folder.mkdir(parents=True)
+    cases = read_dataset(datalist, None).cases
+    for case in cases:
+        image = case.load_image()
+        nibabel.Nifti1Image(image.array[0], image.affine).to_filename(folder / f"{case.name}_0000.nii.gz")
+    return len(cases)
+
+
+def label_maps(datalist: Path, names: Sequence[str]):
+    """Each case's name, map and affine. The structures count from 1."""
+    for case in read_dataset(datalist, names).cases:
+        image = case.load_image()
+        labels = np.zeros(image.shape, np.uint8)
+        for name, mask in case.load_labels(image, names).masks.items():
+            labels[mask.full()] = 1 + names.index(name)
+        yield case.name, labels, image.affine
+
+
+def mean_dice(masks: Path, datalist: Path, names: Sequence[str]) -> float:
+    """One scorer for the files of medcss and of its peers."""
+    scores = []
+    for case, truth, _ in label_maps(datalist, names):
+        found = np.asarray(nibabel.load(masks / f"{case}.nii.gz").dataobj)
+        for value in np.unique(truth[truth > 0]):
+            a, b = found == value, truth == value
+            scores.append(2 * (a & b).sum() / (a.sum() + b.sum()))
+    return float(np.mean(scores))
