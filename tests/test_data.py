@@ -120,7 +120,7 @@ def test_batches_favour_the_structure_keep_its_side_and_mark_the_unknown():
     assert inside.any((1, 2)).float().mean() > 0.5
     assert batch.images[:, CONTEXT.index(0)][inside].min() > 2.5
     assert batch.images[:, -2][inside].max() < 0
-    assert batch.known[:, 0].all() and not batch.known[:, 1].any()
+    assert batch.annotated[:, 0].all() and not batch.known[:, 1].any()
 
 
 @pytest.mark.parametrize(("spacing", "planes"), [((1, 1, 1), 3), ((4, 4, 2.5), 3), ((1, 1, 6), 1)])
@@ -139,3 +139,13 @@ def test_a_turned_scan_keeps_its_labels_and_outline_on_its_voxels(plane):
         bright = scan.inputs([index], whole(scan.shape[1:]))[0, CONTEXT.index(0)] > 0
         assert bright.equal(scan.labels(["liver"], index, whole(scan.shape[1:]))[0] > 0.5)
         assert scan.outline.within([index]) == bounding_box(bright.numpy())
+
+
+def test_across_the_slices_the_scans_end_does_not_look_like_skin():
+    image, masks = patient(0)
+    view = View(modality="CT", channels=1, hounsfield=(0,), slice_axis=2, slice_mm=6, pixel_mm=4)
+    scan = Scan.of(image, view).with_labels(labelled(masks)).turned(1)
+    window = (slice(-3, scan.shape[1] + 3), slice(0, scan.shape[2]))
+    inputs, ignored = scan.inputs([20], window)[0], scan.labels(["spine"], 20, window)[-1]
+    assert inputs[:, 0].equal(inputs[:, 3]) and inputs[:, -1].equal(inputs[:, -4])
+    assert ignored.mean(1).tolist() == [1] * 3 + [0] * scan.shape[1] + [1] * 3

@@ -30,7 +30,7 @@ def search(inside, read=bone, **options):
         return []
 
     (found,) = Pass(scan, VIEW.zoom, encode, CPU).read([Reader(["bone"], read, **options)])
-    patch, probabilities = scan.grid.leave(found["bone"].probability()), np.zeros(SHAPE)
+    patch, probabilities = scan.grid.leave(found["bone"].probability()), np.zeros(inside.shape)
     probabilities[patch.box] = patch.values
     return probabilities, sum(pixels) / inside.size
 
@@ -70,10 +70,12 @@ def test_two_small_structures_far_apart_cost_less_than_one_reading_of_the_scan()
     assert search(inside, stride=8, planes=3)[1] < 0.6
 
 
-def test_the_other_planes_outvote_the_first():
+def test_the_other_planes_outvote_the_first_unless_the_scan_is_a_thin_slab():
     def in_axial_slices_only(images, stages):
         right, front = images[:, -2:].unbind(1)
         return bone(images, stages) * bool(right.std((1, 2)).min() > 0.05 and front.diff(dim=1).abs().median() > 0)
 
     inside = ellipsoid((60, 55, 25), (8, 8, 8))
     assert search(inside, in_axial_slices_only, stride=4, planes=3)[0][inside] == pytest.approx(1 / 3, abs=1e-3)
+    thin = inside[..., 22:28]
+    np.testing.assert_array_equal(search(thin, in_axial_slices_only, stride=4, planes=3)[0], thin)

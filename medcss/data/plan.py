@@ -8,6 +8,8 @@ from medcss.records import Record
 
 Millimetres = Annotated[float, Field(ge=0.01, le=64)]
 STRIDES = (1, 4, 8, 16)
+FEWEST_SLICES = 16
+"""Across fewer, a plane is a mere strip."""
 
 
 class View(Record):

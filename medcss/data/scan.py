@@ -49,6 +49,9 @@ class Scan:
     targets: Mapping[str, Patch] = field(default_factory=dict)
     """The share of each voxel that a structure fills. A structure that is not here is unknown, not absent."""
     ignored: Patch | None = None
+    is_turned: bool = False
+    """If so, its rows are the original slices, and the body goes on beyond them: inputs repeat the first and the
+    last there, and labels are ignored."""
 
     @classmethod
     def of(cls, image: Volume, view: View) -> Self:
@@ -87,6 +90,7 @@ class Scan:
             outline=self.outline.turned(plane),
             targets={name: target.permuted(axes) for name, target in self.targets.items()},
             ignored=self.ignored and self.ignored.permuted(axes),
+            is_turned=plane > 0,
         )
 
     @property
@@ -123,10 +127,15 @@ class Scan:
         target[-POSITIONS:] = 0
         for position, part in zip(self.positions, target[-POSITIONS:], strict=True):
             part[inside] = position.numpy()[index][shared]
+        if self.is_turned:
+            first, last = inside[0].start, inside[0].stop - 1
+            target[:, :first], target[:, last:] = target[:, first, None], target[:, last, None]
 
     def copy_labels(self, names: Sequence[str], index: int, window: Box, target: np.ndarray) -> None:
         box = (slice(index, index + 1), *window)
         target[:] = 0
+        if self.is_turned:
+            target[-1, : max(-window[0].start, 0)] = target[-1, self.shape[1] - window[0].start :] = 1
         for patch, part in zip([*map(self.targets.get, names), self.ignored], target[:, None], strict=True):
             if patch is not None and all(sizes(shared := intersect(box, patch.box))):
                 part[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]

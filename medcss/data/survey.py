@@ -12,7 +12,7 @@ from scipy import ndimage
 from medcss.config import PlanChoices
 from medcss.data.grid import Axes, world_axes
 from medcss.data.intensity import find_body, hounsfield_channels
-from medcss.data.plan import Plan, View
+from medcss.data.plan import FEWEST_SLICES, Plan, View
 from medcss.io.boxes import bounding_box, sizes
 from medcss.io.volume import Labels, Mask, Volume
 
@@ -27,8 +27,7 @@ SPARSE_SEARCH_SLICES = 8
 SURE_HITS = 4
 """A stride above 4 must still meet a thin specimen so many times."""
 CUBIC_WITHIN = 2.0
-FEWEST_SLICES = 16
-"""Planes across the slices look like slices if voxels are cubic within this factor, and there are so many slices."""
+"""Planes across the slices look like slices if voxels are cubic within this factor."""
 SPECK = 0.02
 """A piece with less than this share of a label is a slip of the pen."""
 

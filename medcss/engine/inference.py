@@ -10,7 +10,7 @@ import torch
 
 from medcss.data.grid import Patch
 from medcss.data.outline import plane_axes
-from medcss.data.plan import STRIDES, Plan
+from medcss.data.plan import FEWEST_SLICES, STRIDES, Plan
 from medcss.data.scan import Scan, colour_channels, input_channels
 from medcss.engine.windows import chunks, padded, window_of, windows_around
 from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
@@ -97,7 +97,7 @@ class Pass:
         """Read the gaps beside the signs, and then the other planes: no slice shows how far a structure goes on."""
         gaps = self._around(reader, self._signs(found), reader.stride - 1, read=self._searched(reader.stride))
         planes = [{name: found[name] + gaps[name] for name in found}]
-        for plane in range(1, reader.planes):
+        for plane in range(1, reader.planes if self.scan.shape[0] >= FEWEST_SLICES else 1):
             axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
             turned = across._around(reader, self._signs(planes[0]).transpose(axes), DOUBT_SLICES, read=set())
             planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
