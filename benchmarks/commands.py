@@ -1,6 +1,7 @@
 """Start-up against `import torch`, and the other commands through the command line and the API, small and large.
 
-It uses the hippocampus and head_neck `branch` sites that accuracy.py leaves in the same work folder.
+It uses the hippocampus and head_neck `branch` sites that accuracy.py leaves in the same work folder. Small input is the
+hippocampus test set, and large input is one generated 512 x 512 x 300 CT.
 """
 
 import shutil

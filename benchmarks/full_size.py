@@ -42,7 +42,7 @@ if options.python:
     for n, names in enumerate(STEPS):
         peer = Peer("nnU-Net", options.python, work / f"nnunet-{options.configuration}-{n}")
         if not (peer.folder / "training.json").exists():  # Its speed does not depend on how well it has learned.
-            peer.train(work / "train.json", names, 0.1, "--configuration", options.configuration, "--batch", 2)
+            peer.train(work / "train.json", names, 0.2, "--configuration", options.configuration, "--batch", 2)
         shutil.rmtree(peer.folder / "masks", ignore_errors=True)
         runs.append(peer.predict(work / "scans", peer.folder / "masks"))
     cost = sum(run.seconds for run in runs), max(run.peak_gib for run in runs)

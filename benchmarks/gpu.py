@@ -51,7 +51,7 @@ def agreement(method: str) -> tuple[str, ...]:
     here = Site.open(site.store.path).segment(image).masks
 
     def dice(a: np.ndarray, b: np.ndarray) -> float:
-        return 2 * (a & b).sum() / max(a.sum() + b.sum(), 1)
+        return (2 * (a & b).sum() + 1) / (a.sum() + b.sum() + 1)
 
     accuracy = np.mean([dice(there[name].full(), truth[name]) for name in there])
     return method, f"{accuracy:.3f}", f"{min(dice(there[name].full(), here[name].full()) for name in there):.4f}"

@@ -12,7 +12,8 @@ from tests.helpers import linux, snapshot
 pytestmark = linux
 
 SIGNAL_AT_SYNC = """
-import itertools, os
+import itertools, os, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 syncs = itertools.count(1)
 os.fsync = lambda file: next(syncs) == {sync} and os.kill(os.getpid(), {signal})
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from medcss.data.scan import Scan
 
-CACHE_BYTES = 5 << 29
+CACHE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,17 +50,18 @@ def find_body(channel: np.ndarray, *, hounsfield: bool) -> np.ndarray:
 
 
 def normalise(channel: torch.Tensor, body: torch.Tensor, *, hounsfield: bool) -> torch.Tensor:
-    """About -3 to 3. The arcsinh is linear in soft tissue, and compresses bone, air and hot spots without clipping.
+    """To about -3 to 3, in place. The arcsinh is linear in soft tissue, and compresses bone, air and hot spots.
 
     No number in it comes from the cohort, so that every site sees the same scan in the same way.
     """
     if hounsfield:
-        return _asinh((channel - SOFT_TISSUE_HU) / WINDOW_HU)
+        return _asinh(channel.sub_(SOFT_TISSUE_HU).div_(WINDOW_HU))
     tissue = channel[body] if body.any() else channel.flatten()
-    return 2 * _asinh((channel - tissue.mean()) / (2 * tissue.std(correction=0).clamp_min(1e-30)))
+    mean, deviation = tissue.mean(), tissue.std(correction=0).clamp_min(1e-30)
+    return _asinh(channel.sub_(mean).div_(2 * deviation)).mul_(2)
 
 
 def _asinh(values: torch.Tensor) -> torch.Tensor:
-    """In place. NumPy's is vectorised, and up to thirty times as fast as torch's."""
+    """NumPy's is vectorised, and up to thirty times as fast as torch's."""
     np.arcsinh(values.numpy(), out=values.numpy())
     return values
