@@ -40,7 +40,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
         table.add_row(*map(plain, row))
     say(title, style="bold")
     # A pipe has no width to fit, and a folded cell cannot be searched for.
-    (out if out.is_terminal else Console(markup=False, emoji=False, highlight=False, width=1000)).print(table)
+    (out if out.is_terminal else Console(markup=False, emoji=False, highlight=False, width=1000)).print(
+        table, crop=False
+    )
 
 
 @contextmanager

@@ -51,7 +51,9 @@ iterations = 70
 later_lr = 0.005
 new_head_lr_factor = 20
 encoder_lr_factor = 1.0
-# These three start a new class slowly.
+# These four start a new class slowly.
+[only.plop.schedule]
+later_iterations = 160
 [only.mib.schedule]
 later_iterations = 160
 [only.pmcd.schedule]
