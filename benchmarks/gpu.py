@@ -1,12 +1,9 @@
-"""On a GPU: each method against the CPU, and training speed against a plain eager fp16 loop and nnU-Net's 2d trainer.
+"""On a GPU: each method against the CPU, and training speed against a plain fp16 loop and nnU-Net's 2d trainer."""
 
-`--device cpu --shrink 8` only shows that the script runs.
-"""
-
-import copy
 import itertools
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +15,9 @@ from medcss import Site
 from medcss.config import SITE_METHODS
 from medcss.data.batch import Batch
 from medcss.engine.loop import Budget, train
+from medcss.engine.metrics import dice
 from medcss.io.phantom import patient, write_cohort
+from medcss.io.volume import Mask
 from medcss.methods.base import Lesson
 from medcss.methods.star import Star
 from medcss.models.device import Hardware
@@ -26,48 +25,41 @@ from medcss.models.encoder import load_encoder
 from medcss.models.network import Inputs, Network
 from medcss.protocols.settings import load_experiment
 
+WARM, TIMED = 40, 160
+"""Iterations of STAR before the clock starts, and after."""
+
 arguments = parser(__doc__)
 arguments.add_argument("--python", type=Path, help="of the peers' environment; without it, nnU-Net is left out")
-arguments.add_argument("--device", default="cuda")
-arguments.add_argument("--shrink", type=int, default=1, help="divide sizes and iterations by this")
+arguments.add_argument("--minutes", type=float, default=1.5, help="that nnU-Net trains for")
+arguments.add_argument("--parts", nargs="+", choices=(parts := ("agreement", "photos", "scans")), default=parts)
 options = arguments.parse_args()
 shutil.rmtree(work := options.work / "gpu", ignore_errors=True)
 work.mkdir(parents=True)
 
 
-def new_site(name: str, method: str, device: str) -> Site:
-    (config := work / f"{name}.toml").write_text(f'device = "{device}"')
-    return Site.create(work / name, method=method, config=config)
-
-
 def agreement(method: str) -> tuple[str, ...]:
-    """Two steps on the device. The same site then segments a new patient there, and on the CPU."""
-    site, (image, truth) = new_site(method, method, options.device), patient(0)
+    """Two steps on the GPU. The same site then segments a new patient there, and on the CPU."""
+    site, (image, truth) = Site.create(work / method, method=method), patient(0)
     for n, names in enumerate(("liver", "right_kidney,left_kidney")):
-        cohort = write_cohort(work / f"step{n}.json", range(10 * n + 1, 10 * n + 7))
-        site.add(cohort, names, iterations=300 // options.shrink)
+        site.add(write_cohort(work / f"step{n}.json", range(10 * n + 1, 10 * n + 7)), names, iterations=300)
     there = site.segment(image).masks
-    (config := site.store.path / "config.toml").write_text(config.read_text().replace(f'"{options.device}"', '"cpu"'))
+    (config := site.store.path / "config.toml").write_text(config.read_text().replace('"auto"', '"cpu"', 1))
     here = Site.open(site.store.path).segment(image).masks
-
-    def dice(a: np.ndarray, b: np.ndarray) -> float:
-        return (2 * (a & b).sum() + 1) / (a.sum() + b.sum() + 1)
-
-    accuracy = np.mean([dice(there[name].full(), truth[name]) for name in there])
-    return method, f"{accuracy:.3f}", f"{min(dice(there[name].full(), here[name].full()) for name in there):.4f}"
+    accuracy = np.mean([dice(there[name], Mask.of(truth[name])) for name in there])
+    return method, f"{accuracy:.3f}", f"{min(dice(there[name], here[name]) for name in there):.4f}"
 
 
 def star_step() -> tuple[Star, Batch]:
     """STAR's second step of VOC 15-1, as the paper's preset has it, with random weights and one random batch."""
-    config = load_experiment("voc", "star", "paper", None, None, {"device": options.device, "weights": "random"})
-    hardware, side, count = Hardware.of(config), 512 // options.shrink, max(24 // options.shrink, 2)
-    network = Network(load_encoder(config.model, "random"), config.model, Inputs(3, (0, 1, 2), 1, (side, side)))
-    hardware.place(network)
+    config = load_experiment("voc", "star", "paper", None, None, {"device": "cuda", "weights": "random"})
+    hardware, size, count = Hardware.of(config), (config.photos.crop,) * 2, config.photos.batch
+    network = hardware.place(Network(load_encoder(config.model, "random"), config.model, Inputs(3, (0, 1, 2), 1, size)))
 
     def begin(names: list[str], **earlier: object) -> tuple[Star, Batch]:
-        targets = (torch.rand(count, len(names), side, side) < 0.5 / len(names)).float()
-        ones = torch.ones(count, len(names), 1, 1), torch.ones(count, 1, side, side)
-        batch = Batch(torch.randn(count, 3, side, side), targets, *ones).to(hardware.device)
+        with hardware.device:
+            targets = (torch.rand(count, len(names), *size) < 0.5 / len(names)).float()
+            ones = torch.ones(count, len(names), 1, 1), torch.ones(count, 1, *size)
+            batch = Batch(torch.randn(count, 3, *size), targets, *ones)
         method = Star(network, Lesson(config, hardware, names, lambda: iter([batch]), **earlier))
         hardware.place(network)
         method.prepare()
@@ -77,59 +69,75 @@ def star_step() -> tuple[Star, Batch]:
     return begin(["15"], old=old, memory=first.remember())
 
 
-def plain_loop(method: Star, batch: Batch, iterations: int) -> None:
-    """The usual recipe: NCHW weights, fp16 under a gradient scaler, and the loss read at every step."""
+def plain_loop(method: Star, batch: Batch, tick: Callable[[], None]) -> None:
+    """The usual recipe: NCHW tensors, cuDNN's autotuner, fp16 under a gradient scaler, and the loss read every step."""
     for network in (method.network, method.teacher):
         network.to(memory_format=torch.contiguous_format)
-    optimiser = torch.optim.SGD(method.start_training(), momentum=0.9, nesterov=True)
-    scaler, kind = torch.amp.GradScaler(enabled=options.device != "cpu"), torch.device(options.device).type
-    for _ in range(iterations):
-        with torch.autocast(kind, torch.float16, enabled=kind != "cpu"):
-            loss = method.loss(batch)
-        scaler.scale(loss).backward()
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
-        loss.item()
+        network.encode = network.encoder  # It would otherwise hand the images on with their channels last.
+    optimiser, scaler = torch.optim.SGD(method.start_training(), momentum=0.9, nesterov=True), torch.amp.GradScaler()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for _ in range(WARM + TIMED):
+            with torch.autocast("cuda", torch.float16):
+                loss = method.loss(batch)
+            scaler.scale(loss).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            optimiser.zero_grad()
+            loss.item()
+            tick()
 
 
-def our_loop(method: Star, batch: Batch, iterations: int) -> None:
-    """It ends by reading the loss, so the GPU's work is done when it returns."""
-    train(method, itertools.repeat(batch), Budget(iterations), lambda spent: None)
+def our_loop(method: Star, batch: Batch, tick: Callable[[], None]) -> None:
+    train(method, itertools.repeat(batch), Budget(WARM + TIMED), lambda spent: tick())
 
 
-def star_speed() -> list[tuple[str, float, float]]:
-    (method, batch), iterations, rows = star_step(), 60 // options.shrink, []
-    for name, loop in (("STAR, medcss", our_loop), ("STAR, plain eager fp16", plain_loop)):
-        loop(fresh := copy.deepcopy(method), batch, 5)
-        started = time.monotonic()
-        loop(fresh, batch, iterations)
-        rows.append((name, iterations * len(batch.images) / (time.monotonic() - started), batch.valid[0].numel()))
+class Stopwatch:
+    """Ticks once an iteration, by the GPU's own clock."""
+
+    def __init__(self) -> None:
+        self.events: list[torch.cuda.Event] = []
+
+    def tick(self) -> None:
+        self.events.append(torch.cuda.Event(enable_timing=True))
+        self.events[-1].record()
+
+    def per_second(self, skipped: int) -> float:
+        torch.cuda.synchronize()
+        return 1000 * (len(self.events) - skipped) / self.events[skipped - 1].elapsed_time(self.events[-1])
+
+
+def speed_row(name: str, batch: int, patch: tuple[int, int], images: float) -> tuple[object, ...]:
+    return name, f"{batch} of {patch[0]} x {patch[1]}", f"{images:.0f}", f"{images * np.prod(patch) / 1e6:.1f}"
+
+
+def photo_speed() -> list[tuple[object, ...]]:
+    rows = []
+    for name, loop in (("STAR, plain eager fp16", plain_loop), ("STAR, medcss", our_loop)):
+        (method, batch), watch, started = star_step(), Stopwatch(), time.monotonic()
+        loop(method, batch, watch.tick)
+        rate, (count, _, *patch) = watch.per_second(WARM), batch.images.shape
+        print(f"{name} takes {time.monotonic() - started - (WARM + TIMED) / rate:.0f} s to reach its pace.\n")
+        rows.append(speed_row(name, count, patch, rate * count))
     return rows
 
 
-def scan_speed() -> list[tuple[str, float, float]]:
+def scan_speed() -> list[tuple[object, ...]]:
     """On real scans, sampling and augmentation included."""
-    datalist, names, ticks = options.data / "abdomen_mr/step1.json", STEPS["abdomen_mr"][1], []
-    plan = (
-        new_site("abdomen", "branch", options.device)
-        .add(
-            datalist,
-            names,
-            iterations=600 // options.shrink,
-            progress=lambda activity, _: ticks.append(time.monotonic()) if activity == "Training" else None,
-        )
-        .plan
+    datalist, names, watch = options.data / "abdomen_mr/step1.json", STEPS["abdomen_mr"][1], Stopwatch()
+    step = Site.create(work / "abdomen").add(
+        datalist, names, iterations=1000, progress=lambda activity, _: watch.tick() if activity == "Training" else None
     )
-    later = ticks[len(ticks) // 2 :]
-    rows = [("branch", (len(later) - 1) * plan.batch / (later[-1] - later[0]), np.prod(plan.patch))]
+    rows = [speed_row("branch", step.plan.batch, step.plan.patch, step.plan.batch * watch.per_second(500))]
     if options.python:
         peer = Peer("nnU-Net", options.python, work / "nnunet")
-        facts = peer.train(datalist, names.split(","), 3 / options.shrink, "--configuration", "2d")
-        rows.append(("nnU-Net 2d", facts["per_second"], np.prod(facts["patch"])))
+        facts = peer.train(datalist, names.split(","), options.minutes, "--configuration", "2d")
+        rows.append(speed_row("nnU-Net 2d", facts["batch"], facts["patch"], facts["per_second"]))
     return rows
 
 
-print_table(("method", "Dice", "least Dice against the CPU's masks"), map(agreement, SITE_METHODS))
-speeds = ((name, f"{rate:.0f}", f"{rate * pixels / 1e6:.1f}") for name, rate, pixels in (*star_speed(), *scan_speed()))
-print_table(("training", "images a second", "megapixels a second"), speeds)
+print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+if "agreement" in options.parts:
+    print_table(("method", "Dice", "least Dice against the CPU's masks"), map(agreement, SITE_METHODS))
+for part, speed in (("photos", photo_speed), ("scans", scan_speed)):
+    if part in options.parts:
+        print_table(("training", "batch", "images a second", "megapixels a second"), speed())

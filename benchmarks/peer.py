@@ -9,7 +9,9 @@ import nibabel
 import numpy as np
 from common import Run, run
 
+from medcss.engine.metrics import dice
 from medcss.io.dataset import read_dataset
+from medcss.io.volume import Mask
 
 SCRIPTS = {"nnU-Net": "nnunet.py", "MONAI": "monai_unet.py"}
 
@@ -71,6 +73,5 @@ def mean_dice(masks: Path, datalist: Path, names: Sequence[str]) -> float:
     for case, truth, _ in label_maps(datalist, names):
         found = np.asarray(nibabel.load(masks / f"{case}.nii.gz").dataobj)
         for value in np.unique(truth[truth > 0]):
-            a, b = found == value, truth == value
-            scores.append(2 * (a & b).sum() / (a.sum() + b.sum()))
+            scores.append(dice(Mask.of(found == value), Mask.of(truth == value)))
     return float(np.mean(scores))

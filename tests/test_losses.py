@@ -56,17 +56,17 @@ def test_soft_dice_sees_only_what_is_known():
 
 def test_mbce():
     image, replayed, z, background, rho = torch.rand(2), torch.randn(7, 2), maps(2), coins(1), 2.5
-    expected = 0
+    shares, expected = torch.rand(7), 0
     for c in range(2):
-        l_rep = np.mean([-math.log(1 - s(v)) for v in replayed[:, c]])
+        l_rep = np.average([-math.log(1 - s(v)) for v in replayed[:, c]], weights=shares)
         l_bg = np.mean([-math.log(1 - s(z[b, c, i, j])) for b, i, j in PIXELS if background[b, 0, i, j]])
-        w_rep, w_bg = 7 / len(PIXELS), rho * background.sum() / len(PIXELS)
+        w_rep, w_bg = shares.sum() / len(PIXELS), rho * background.sum() / len(PIXELS)
         expected += (image[c] + w_rep * l_rep + w_bg * l_bg) / (1 + w_rep + w_bg)
-    assert mbce(image, replayed, z, background, rho).item() == pytest.approx(expected.item())
+    assert mbce(image, replayed, shares, z, background, rho).item() == pytest.approx(expected.item())
 
 
 def test_mbce_with_nothing_to_replay_or_repeat_is_the_image_loss():
-    assert mbce(torch.tensor([0.25, 0.5]), torch.zeros(0, 2), maps(2), 0 * coins(1), 3).item() == 0.75
+    assert mbce(torch.tensor([0.25, 0.5]), torch.zeros(0, 2), torch.zeros(0), maps(2), 0 * coins(1), 3).item() == 0.75
 
 
 def test_ocfm():
@@ -94,9 +94,10 @@ def test_count_corrections():
 
 def test_replay_follows_the_statistics_even_below_one_sample_an_iteration():
     prototype = Prototype.of(np.random.default_rng(0).uniform(1, 3, (200, 4)))
-    replay = Replay.of({"lesion": prototype}, {"lesion": 0.25}, torch.device("cpu"))
-    drawn = torch.cat([replay.draw() for _ in range(4000)]).numpy()
-    assert len(drawn) == pytest.approx(1000, rel=0.1)
+    rates = {"lesion": 0.25, "seen": 0, "organ": 1.5}
+    replay = Replay.of(dict.fromkeys(rates, prototype), rates, torch.device("cpu"))
+    assert replay.shares.tolist() == [0.25, 0.75, 0.75]
+    drawn = torch.cat([replay.draw() for _ in range(400)]).numpy()
     mean = prototype.direction * prototype.norm_mean
     square = (prototype.direction**2 + prototype.spread**2) * (prototype.norm_mean**2 + prototype.norm_std**2)
     np.testing.assert_allclose(drawn.mean(0), mean, rtol=0.03)
@@ -118,9 +119,13 @@ def test_prototype_contrast():
     expected = np.mean(
         [-math.log(math.exp(row[c] / 0.1) / np.exp(row / 0.1).sum()) for row, c in zip(cos, classes, strict=True)]
     )
-    assert prototype_contrast(anchors, classes, prototypes, 0.1).item() == pytest.approx(expected, rel=1e-5)
-    assert prototype_contrast(anchors, 0 * classes, prototypes[:1], 0.1).item() == pytest.approx(np.mean(1 - cos[:, 0]))
-    assert prototype_contrast(anchors[:0], classes[:0], prototypes, 0.1).item() == 0
+    features, members = torch.cat([anchors, torch.randn(2, 4)]), torch.cat([torch.eye(3)[classes], torch.zeros(2, 3)])
+    assert prototype_contrast(features, members, prototypes, 0.1).item() == pytest.approx(expected, rel=1e-5)
+    with_absent = torch.cat([prototypes, torch.zeros(1, 4)])
+    assert prototype_contrast(features, members, with_absent, 0.1).item() == pytest.approx(expected, rel=1e-5)
+    lone = prototype_contrast(features, members.sum(1, keepdim=True), prototypes[:1], 0.1)
+    assert lone.item() == pytest.approx(np.mean(1 - cos[:, 0]))
+    assert prototype_contrast(features, 0 * members, prototypes, 0.1).item() == 0
 
 
 def test_momentum_moves_only_the_classes_that_were_seen():

@@ -16,6 +16,7 @@ from medcss.memory.moments import RIDGE, Moments
 from medcss.memory.prototype import NORM_CLIP, Prototype
 from medcss.models.device import Hardware
 from medcss.models.random_features import SCALES, RandomFeatures, gram
+from medcss.models.resizing import Bilinear
 from medcss.privacy.leakage import leakage, prototype_leakage
 
 seeds = st.integers(0, 2**32 - 1)
@@ -112,7 +113,12 @@ def test_muon_moves_kernels_by_their_orthogonalised_momentum_and_the_rest_as_ada
     torch.manual_seed(0)
     ours = torch.nn.Conv2d(5, 16, 3).to(memory_format=torch.channels_last)
     kernel, bias, momentum = ours.weight.detach().clone(), ours.bias.detach().clone(), 0
-    muon = Muon([{"params": list(ours.parameters()), "lr": 0.01}], 0.1, torch.float32)
+    muon = Muon(
+        [{"params": list(ours.parameters()), "lr": torch.tensor(0.01)}],
+        torch.float32,
+        betas=(0.9, 0.99),
+        weight_decay=0.1,
+    )
     adamw = torch.optim.AdamW([bias], 0.01, (0.9, 0.99), weight_decay=0.1)
     for _ in range(3):
         gradient, bias.grad = torch.randn_like(kernel), torch.randn_like(bias)
@@ -137,3 +143,10 @@ def test_features_at_points_equal_those_of_whole_enlarged_maps():
     inputs = torch.cat([*parts, images[:, 2:]], dim=1).movedim(1, -1).flatten(0, 2)
     found = features.at(features.maps(images, stages), torch.ones(2, 16, 24).nonzero())
     torch.testing.assert_close(found, (inputs @ features.projection + features.bias).clamp(0, 127), atol=0.501, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(10, 14), (33, 7), (2, 3)])
+def test_the_gradient_of_resizing_by_products_is_torchs_own(size):
+    maps, upstream = torch.randn(2, 3, 5, 7, requires_grad=True), torch.randn(2, 3, *size)
+    results = Bilinear.apply(maps, size), functional.interpolate(maps, size, mode="bilinear")
+    torch.testing.assert_close(*[(result, *torch.autograd.grad(result, maps, upstream)) for result in results])

@@ -1,7 +1,7 @@
 """What every method trains on, whether it comes from scans or from photographs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -34,5 +34,5 @@ class Batch:
         """(B, 1, H, W): how far a pixel's label is the step's background, which may hide older classes."""
         return (1 - self.targets.sum(1, keepdim=True)).clamp_min(0) * self.valid
 
-    def to(self, device: torch.device) -> Self:
-        return type(self)(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(vars(self).values())

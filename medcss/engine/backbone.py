@@ -10,16 +10,11 @@ from medcss.models.encoder import load_encoder
 from medcss.models.network import encoder_input
 from medcss.models.random_features import RandomFeatures
 
-RESNET_REACH_CELLS = 56
-"""The default encoder's whole receptive field, and nearly all that counts of a deeper one's."""
-
 
 class Backbone:
     def __init__(self, config: Config) -> None:
         self.hardware = Hardware.of(config)
         self.encoder = load_encoder(config.model, config.weights)
-        self.reach_cells = 1 << 16 if config.model.encoder.startswith("vit_") else RESNET_REACH_CELLS
-        """How far around a cell the encoder looks. A transformer sees the whole picture."""
         self.encoder.freeze(self.hardware.dtype)
         self.hardware.place(self.encoder)
         self._features: dict[int, RandomFeatures] = {}

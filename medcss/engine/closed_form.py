@@ -14,8 +14,8 @@ from medcss.engine.backbone import Backbone
 from medcss.engine.inference import Reader, Stages
 from medcss.engine.windows import chunks, narrowed, window_of
 from medcss.memory.moments import TARGETS, Moments
-from medcss.models.deeplab import resize
 from medcss.models.random_features import LEVELS, SIZE, gram
+from medcss.models.resizing import resize
 
 THRESHOLD = 0.58
 """A structure's border, as a share of its own mean score."""
@@ -39,7 +39,7 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
         if not (body := window_of(scan, slices, view.zoom)):
             continue
         here = points[np.isin(points[:, 0], slices)]
-        window = narrowed(body, here[:, 1:], backbone.reach_cells, view.zoom)
+        window = narrowed(body, here[:, 1:], backbone.encoder.reach_cells, view.zoom)
         images = scan.inputs(slices, window).to(device)
         maps = features.maps(_on_cells(images, view), backbone.encode(images, view))
         labels = _on_cells(torch.stack([scan.labels([*scan.targets], index, window) for index in slices]), view)
@@ -78,7 +78,7 @@ def moments_reader(moments: Moments, view: View, backbone: Backbone, stride: int
             fill((functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2) & ~lattice)
             return (SHARPNESS * (resize(scores.movedim(-1, 1), images.shape[2:]) - THRESHOLD)).sigmoid()
 
-    return Reader(moments.structures, read, stride, context_cells=backbone.reach_cells)
+    return Reader(moments.structures, read, stride, context_cells=backbone.encoder.reach_cells)
 
 
 def _on_cells(maps: torch.Tensor, view: View) -> torch.Tensor:

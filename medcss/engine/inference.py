@@ -97,9 +97,12 @@ class Pass:
         """Read the gaps beside the signs, and then the other planes: no slice shows how far a structure goes on."""
         gaps = self._around(reader, self._signs(found), reader.stride - 1, read=self._searched(reader.stride))
         planes = [{name: found[name] + gaps[name] for name in found}]
-        for plane in range(1, reader.planes if self.scan.shape[0] >= FEWEST_SLICES else 1):
+        if reader.planes == 1 or self.scan.shape[0] < FEWEST_SLICES:
+            return {name: Evidence([pieces]) for name, pieces in planes[0].items()}
+        signs = self._signs(planes[0])
+        for plane in range(1, reader.planes):
             axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
-            turned = across._around(reader, self._signs(planes[0]).transpose(axes), DOUBT_SLICES, read=set())
+            turned = across._around(reader, signs.transpose(axes), DOUBT_SLICES, read=set())
             planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
         return {name: Evidence([pieces[name] for pieces in planes]) for name in found}
 

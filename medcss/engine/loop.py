@@ -10,6 +10,7 @@ import torch
 from medcss.data.batch import Batch
 from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
+from medcss.engine.launching import launcher
 from medcss.engine.optimisers import make_optimiser
 from medcss.errors import TrainingError
 from medcss.methods.base import Method
@@ -33,7 +34,7 @@ class Budget:
         return before + (time.monotonic() - started) / max(self.deadline - started, 1e-9)
 
 
-@torch.backends.cudnn.flags(enabled=True, benchmark=True)  # every batch has the same shape
+@torch.backends.cudnn.flags(enabled=True, benchmark=True, deterministic=True)  # every batch has the same shape
 def train(
     method: Method,
     batches: Iterable[Batch],
@@ -49,31 +50,36 @@ def train(
     """
     training, hardware, ranks = method.config.training, method.lesson.hardware, Ranks.current()
     ranks.follow_first(method.network.state_dict().values())
-    optimiser = make_optimiser(method.start_training(), training, hardware.dtype)
-    peaks = [group["lr"] for group in optimiser.param_groups]
+    optimiser = make_optimiser(method.start_training(), training, hardware)
+    peaks = [float(group["lr"]) for group in optimiser.param_groups]
     first, before = (checkpoint.iteration, checkpoint.spent) if checkpoint else (0, 0.0)
     if checkpoint:
         checkpoint.restore(method, optimiser)
     stream, started = iter(batches), time.monotonic()
     total = torch.zeros((), device=hardware.device)
-    for iteration in itertools.count(first):
-        if (spent := ranks.broadcast(budget.spent(iteration, started, before))) >= 1:
-            break
-        if checkpoint and ranks.first and checkpoint.due and total.isfinite():
-            checkpoint.save(method, optimiser, iteration, spent)
-        for group, peak in zip(optimiser.param_groups, peaks, strict=True):
-            group["lr"] = peak * schedule(spent, training.warmup)
-        for _ in range(training.accumulate):
+
+    def update(first_batch: Batch) -> None:
+        for batch in itertools.chain([first_batch], itertools.islice(stream, training.accumulate - 1)):
             with hardware.autocast():
-                loss = method.loss(next(stream)) / training.accumulate
+                loss = method.loss(batch) / training.accumulate
             loss.backward()
-            total += loss.detach()
+            total.add_(loss.detach())
         ranks.average([p.grad for group in optimiser.param_groups for p in group["params"] if p.grad is not None])
         optimiser.step()
         optimiser.zero_grad()
-        if iteration % CHECK_EVERY == 0:
-            _require_finite(ranks.sum(total.clone()))
-        report(spent)
+
+    with launcher(update, method, budget.iterations) as launch:
+        for iteration in itertools.count(first):
+            if (spent := ranks.broadcast(budget.spent(iteration, started, before))) >= 1:
+                break
+            if checkpoint and ranks.first and checkpoint.due and total.isfinite():
+                checkpoint.save(method, optimiser, iteration, spent)
+            for group, peak in zip(optimiser.param_groups, peaks, strict=True):
+                group["lr"].fill_(peak * schedule(spent, training.warmup))
+            launch(next(stream))
+            if iteration % CHECK_EVERY == 0:
+                _require_finite(ranks.sum(total.clone()))
+            report(spent)
     _require_finite(ranks.sum(total), *method.network.parameters())
     ranks.follow_first(method.network.buffers())
     method.network.eval()

@@ -1,19 +1,23 @@
-"""Reading the next case while this one is worked on."""
+"""Loading what comes next while this is worked on."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from medcss.io.case import Case
-
+Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
 
-def read_ahead(cases: Sequence[Case], load: Callable[[Case], Loaded]) -> Iterator[tuple[Case, Future[Loaded]]]:
-    """Each case with its loading, whose `result` raises what `load` did."""
-    with ThreadPoolExecutor(1) as reader:
-        loadings = deque(reader.submit(load, case) for case in cases[:1])
-        for n, case in enumerate(cases, start=1):
-            loadings.extend(reader.submit(load, following) for following in cases[n : n + 1])
-            yield case, loadings.popleft()
+def read_ahead(
+    items: Iterable[Item], load: Callable[[Item], Loaded], *, threads: int = 1
+) -> Iterator[tuple[Item, Future[Loaded]]]:
+    """Each item with its loading, whose `result` raises what `load` did. Each thread is one item ahead."""
+    with ThreadPoolExecutor(threads) as readers:
+        loadings: deque[tuple[Item, Future[Loaded]]] = deque()
+        for item in items:
+            loadings.append((item, readers.submit(load, item)))
+            if len(loadings) > threads:
+                yield loadings.popleft()
+        while loadings:
+            yield loadings.popleft()

@@ -39,6 +39,9 @@ class Method:
 
     trains_encoder: ClassVar[bool] = True
     """If so, all steps share one network. If not, each step has a decoder of its own."""
+    recordable: ClassVar[bool] = False
+    """Whether a GPU may record one `loss` and replay it for every batch. Then no shape or branch in it may depend on a
+    tensor's values, and what it keeps for the next batch must change in place."""
 
     def __init__(self, network: Network, lesson: Lesson) -> None:
         self.network, self.lesson, self.config = network, lesson, lesson.config

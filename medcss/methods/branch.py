@@ -9,6 +9,7 @@ from medcss.methods.losses import bce, soft_dice
 
 class Branch(Method):
     trains_encoder = False
+    recordable = True
 
     def loss(self, batch: Batch) -> torch.Tensor:
         logits, known = self.network(batch.images).logits, batch.known

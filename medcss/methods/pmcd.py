@@ -13,7 +13,7 @@ from medcss.data.batch import Batch
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.methods.losses import cells, on_grid, soft_dice
-from medcss.methods.softmax import SoftmaxMethod, new_class_ce, pool_unknown, unbiased_background_ce
+from medcss.methods.softmax import NEVER, SoftmaxMethod, new_class_ce, pool_unknown, unbiased_background_ce
 from medcss.models.network import Output
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,16 @@ def distillation(student: torch.Tensor, teacher: torch.Tensor, temperature: floa
 
 
 def prototype_contrast(
-    anchors: torch.Tensor, classes: torch.Tensor, prototypes: torch.Tensor, temperature: float
+    features: torch.Tensor, members: torch.Tensor, prototypes: torch.Tensor, temperature: float
 ) -> torch.Tensor:
-    """Eq. 5-6, InfoNCE over cosines, averaged over the anchors. A lone prototype would make that 0: then 1 − cos."""
-    cosines = functional.normalize(anchors, dim=1) @ functional.normalize(prototypes, dim=1).T
-    if len(prototypes) == 1:
-        return (1 - cosines).sum() / max(len(anchors), 1)
-    return functional.cross_entropy(cosines / temperature, classes, reduction="sum") / max(len(anchors), 1)
+    """Eq. 5-6, InfoNCE over cosines, averaged over the anchors. A lone prototype would make that 0: then 1 − cos.
+
+    `members` (cell, old class) marks the anchors. Prototypes beyond the old classes are negatives, unless they are 0.
+    """
+    cosines = functional.normalize(features, dim=1) @ functional.normalize(prototypes, dim=1).T
+    absent = functional.pad(~prototypes[members.shape[1] :].any(1), (members.shape[1], 0))
+    losses = -(cosines / temperature).masked_fill(absent, NEVER).log_softmax(1) if len(prototypes) > 1 else 1 - cosines
+    return (losses[:, : members.shape[1]] * members).sum() / members.sum().clamp_min(1)
 
 
 def momentum_update(prototypes: torch.Tensor, sums: torch.Tensor, counts: torch.Tensor, alpha: float) -> torch.Tensor:
@@ -43,6 +46,7 @@ def momentum_update(prototypes: torch.Tensor, sums: torch.Tensor, counts: torch.
 
 
 class Pmcd(SoftmaxMethod):
+    recordable = True
     prototypes: torch.Tensor
     """Eq. 2: each old class's raw mean feature."""
     sums: torch.Tensor
@@ -102,17 +106,19 @@ class Pmcd(SoftmaxMethod):
 
     def _contrast(self, features: torch.Tensor, taught: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Anchors are the unlabelled cells in which the teacher sees an old class. They also update the memory."""
-        settings, vectors = self.config.pmcd, cells(features)
-        said = cells(on_grid(taught, features)).argmax(1)
-        unlabelled = on_grid(batch.unlabelled, features).flatten() > 0.5
-        chosen = unlabelled & (said > 0)
-        anchors, classes, prototypes = vectors[chosen].float(), said[chosen] - 1, self.prototypes
+        settings, vectors = self.config.pmcd, cells(features).float()
+        said = cells(on_grid(taught, features)).argmax(1, keepdim=True)
+        unlabelled = cells(on_grid(batch.unlabelled, features)) > 0.5
+        classes = torch.arange(taught.shape[1], device=said.device)
+        background, members = (unlabelled & (said == classes)).float().tensor_split([1], dim=1)
+        prototypes = self.prototypes
         if settings.extra_negatives:
-            groups = torch.cat([(unlabelled & (said == 0))[:, None], cells(on_grid(batch.targets, features))], dim=1)
-            prototypes = torch.cat([prototypes, (groups.T @ vectors.detach().float())[groups.any(0)]])
-        members = functional.one_hot(classes, len(self.prototypes)).float()
-        sums, counts = members.T @ anchors.detach(), members.sum(0)
-        self.sums, self.counts = self.sums + sums, self.counts + counts
+            groups = torch.cat([background, cells(on_grid(batch.targets, features))], dim=1)
+            prototypes = torch.cat([prototypes, groups.T @ vectors.detach()])
+        loss = prototype_contrast(vectors, members, prototypes, settings.prototype_temperature)
+        sums, counts = members.T @ vectors.detach(), members.sum(0)
+        self.sums += sums
+        self.counts += counts
         if settings.prototype_update == "iteration":
-            self.prototypes = momentum_update(self.prototypes, sums, counts, settings.momentum)
-        return prototype_contrast(anchors, classes, prototypes, settings.prototype_temperature)
+            self.prototypes.copy_(momentum_update(self.prototypes, sums, counts, settings.momentum))
+        return loss

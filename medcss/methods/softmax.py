@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch.nn import functional
@@ -40,6 +41,16 @@ def against_rival(logits: torch.Tensor) -> torch.Tensor:
     return (logits - torch.where(logits == first, second, first)).sigmoid()[:, 1:]
 
 
+def with_inner(probabilities: torch.Tensor, holds: torch.Tensor) -> torch.Tensor:
+    """Give each class back what lies inside it."""
+    return (probabilities + _inside(probabilities, holds)).clamp_max(1)
+
+
+def _inside(maps: torch.Tensor, holds: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(maps.device.type, enabled=False):
+        return torch.einsum("oi,bihw->bohw", holds, maps)
+
+
 class SoftmaxMethod(Method):
     """Channel 0 is the background.
 
@@ -65,11 +76,13 @@ class SoftmaxMethod(Method):
 
     @classmethod
     def probabilities(cls, network: Network, logits: torch.Tensor) -> torch.Tensor:
-        own = against_rival(logits)
-        whole = own.clone()
-        for outer, inner in network.heads.holds.nonzero().tolist():
-            whole[:, outer] = (whole[:, outer] + own[:, inner]).clamp_max(1)
-        return whole
+        own, holds = against_rival(logits), network.heads.holds
+        return with_inner(own, holds) if holds.any() else own
+
+    @cached_property
+    def nests(self) -> bool:
+        """Whether a new class holds another. Asking makes a GPU wait, so it is done once."""
+        return bool(self.network.heads.holds[len(self.lesson.old) :].any())
 
     @torch.no_grad()
     def learn_nesting(self) -> None:
@@ -90,11 +103,11 @@ class SoftmaxMethod(Method):
         """The batch with each new class's target less what lies inside it, and with shares that sum to at most 1."""
         holds = self.network.heads.holds[len(self.lesson.old) :]
         targets = batch.targets
-        if holds.any():
-            targets = (targets - torch.einsum("oi,bihw->bohw", holds, self._masks(batch, taught))).clamp_min(0)
+        if self.nests:
+            targets = (targets - _inside(self._masks(batch, taught), holds)).clamp_min(0)
         return replace(batch, targets=targets / targets.sum(1, keepdim=True).clamp_min(1))
 
     def _masks(self, batch: Batch, taught: torch.Tensor | None) -> torch.Tensor:
         if self.teacher is None or taught is None:
             return batch.targets
-        return torch.cat([self.probabilities(self.teacher, taught), batch.targets], dim=1)
+        return torch.cat([with_inner(against_rival(taught), self.teacher.heads.holds), batch.targets], dim=1)

@@ -3,19 +3,21 @@
 Where the printed equations and the released code differ, this follows the code. docs/methods.md lists each case.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from medcss.data.batch import Batch
+from medcss.data.batch import Batch, sent
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.methods.base import Method
 from medcss.methods.losses import bce, cells, on_grid, soft_dice
-from medcss.models.deeplab import resize
+from medcss.models.resizing import resize
 
 TEACHER_LOGIT = 0.5
 """The teacher sees an old class where its raw logit, not its probability, passes this."""
@@ -28,6 +30,7 @@ present background that was counted before."""
 def mbce(
     image: torch.Tensor,
     replayed: torch.Tensor,
+    shares: torch.Tensor,
     repeated: torch.Tensor,
     background: torch.Tensor,
     repetition: float,
@@ -35,12 +38,13 @@ def mbce(
     """Eq. 9, Σ_c (ℓ_img + w_rep·ℓ_rep + w_bg·ℓ_bg) / (1 + w_rep + w_bg), in sums, so that empty sets need no care.
 
     `image` is ℓ_img by class. `replayed` (n, class) and `repeated` (B, class, h, w) are the new heads' logits for the
-    replayed samples and for the feature cells, of which `background` marks those to repeat.
+    replayed samples, which count for `shares` each, and for the feature cells, of which `background` marks those to
+    repeat.
     """
     count = repeated[:, 0].numel()
-    negatives = functional.softplus(replayed).sum(0)
+    negatives = (functional.softplus(replayed) * shares[:, None]).sum(0)
     negatives = negatives + repetition * (functional.softplus(repeated) * background).sum((0, 2, 3))
-    weight = len(replayed) + repetition * background.sum((0, 2, 3))
+    weight = shares.sum() + repetition * background.sum((0, 2, 3))
     return ((image * count + negatives) / (count + weight)).sum()
 
 
@@ -81,38 +85,40 @@ def correct_counts(stored: Counts, seen: Counts, new: int, *, overlapped: bool) 
 
 @dataclass(frozen=True)
 class Replay:
-    """Eq. 7: features drawn around old prototypes, with a length drawn for each channel."""
+    """Eq. 7: features drawn around old prototypes, with a length drawn for each channel. A row is one sample."""
 
-    rates: torch.Tensor
-    """Samples an iteration, by class. They stay on the CPU, since they decide a shape."""
+    shares: torch.Tensor
+    """What each counts for. A lesion of a quarter of a cell an iteration has one sample, which counts for that."""
     directions: torch.Tensor
     spreads: torch.Tensor
     norms: torch.Tensor
-    """(class, 2): mean and standard deviation."""
+    """(sample, 2): mean and standard deviation."""
 
     @classmethod
     def of(cls, prototypes: Mapping[str, Prototype], rates: Mapping[str, float], device: torch.device) -> Self:
-        def stack(rows: list) -> torch.Tensor:
-            return torch.stack([torch.as_tensor(row) for row in rows]).to(device, torch.float32)
+        """`rates` are cells an iteration."""
+        samples = [math.ceil(rates[name]) for name in prototypes]
+
+        def rows(by_class: list) -> torch.Tensor:
+            return sent(np.repeat(by_class, samples, axis=0), device)
 
         return cls(
-            torch.tensor([rates[name] for name in prototypes]),
-            stack([p.direction for p in prototypes.values()]),
-            stack([p.spread for p in prototypes.values()]),
-            stack([[p.norm_mean, p.norm_std] for p in prototypes.values()]),
+            rows([rates[name] / max(count, 1) for name, count in zip(prototypes, samples, strict=True)]),
+            rows([p.direction for p in prototypes.values()]),
+            rows([p.spread for p in prototypes.values()]),
+            rows([[p.norm_mean, p.norm_std] for p in prototypes.values()]),
         )
 
     def draw(self) -> torch.Tensor:
-        # Rounding at random, and not down, replays a lesion of under one cell an iteration too.
-        which = torch.repeat_interleave((self.rates + torch.rand_like(self.rates)).long())
-        which = which.to(self.norms.device, non_blocking=True)
-        direction, (mean, deviation) = self.directions[which], self.norms[which].split(1, dim=1)
-        length = mean + deviation * torch.randn_like(direction)
-        return (direction + self.spreads[which] * torch.randn_like(direction)) * length
+        mean, deviation = self.norms.split(1, dim=1)
+        length = mean + deviation * torch.randn_like(self.directions)
+        return (self.directions + self.spreads * torch.randn_like(self.directions)) * length
 
 
 class Star(Method):
+    recordable = True
     replay: Replay
+    old_directions: torch.Tensor
     repetition: float
     kept = Counts({}, 0)
 
@@ -121,7 +127,7 @@ class Star(Method):
         if not self.teacher:
             return
         lesson, settings = self.lesson, self.config.star
-        counts = []
+        prototypes, device, counts = lesson.memory.prototypes, lesson.hardware.device, []
         for batch in lesson.epoch():
             taught = self.teach(batch)
             classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
@@ -130,15 +136,16 @@ class Star(Method):
             counts.append(said.bincount(unlabelled, minlength=len(lesson.old) + 1))
         *classes_seen, background = torch.stack(counts).sum(0).tolist()
         seen = Counts(dict(zip(lesson.old, classes_seen, strict=True)), background)
-        stored = Counts({name: p.count for name, p in lesson.memory.prototypes.items()}, lesson.memory.background)
+        stored = Counts({name: p.count for name, p in prototypes.items()}, lesson.memory.background)
         missing, self.kept = correct_counts(stored, seen, len(lesson.new), overlapped=lesson.overlapped)
         rates = {name: settings.replay * count / len(counts) for name, count in missing.classes.items()}
-        self.replay = Replay.of(lesson.memory.prototypes, rates, lesson.hardware.device)
+        self.replay = Replay.of(prototypes, rates, device)
+        self.old_directions = sent(np.array([p.direction for p in prototypes.values()]), device)
         self.repetition = settings.background_repetition * missing.background / max(background, 1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         settings, head, output = self.config.star, self.network.heads.at(-1), self.network(batch.images)
-        logits, known = output.logits[:, len(self.lesson.old) :], batch.known
+        logits, known = resize(output.coarse[:, len(self.lesson.old) :], output.size), batch.known
         image = bce(logits, batch.targets, known, settings.positive_weight)
         if weight := self.config.training.dice_weight:
             image = image + weight * soft_dice(logits.sigmoid(), batch.targets, known)
@@ -148,14 +155,14 @@ class Star(Method):
         features, old = output.features.float(), taught.logits.amax(1, keepdim=True) > TEACHER_LOGIT
         background = on_grid(batch.unlabelled * ~old, features) * batch.annotated
         replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()
-        total = mbce(image, replayed, head(output.features).float(), background, self.repetition)
+        total = mbce(image, replayed, self.replay.shares, head(output.features).float(), background, self.repetition)
         held = batch.unlabelled * old
         if settings.ocfm_on_spread:
             # Nothing else stops an old class from flooding the background, since no loss reads the old heads.
             held = held + (output.logits[:, : len(self.lesson.old)].amax(1, keepdim=True) > 0) * ~old * batch.valid
         total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), resize(held, features.shape[2:]))
         with torch.autocast(features.device.type, enabled=False):
-            apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.directions)
+            apart = sad(features, resize(batch.targets, features.shape[2:]), self.old_directions)
         return total + settings.sad_weight * apart
 
     def remember(self) -> Statistics:

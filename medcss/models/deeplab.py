@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from medcss.config import Architecture
+from medcss.models.resizing import resize
 
 SKIP_WIDTH = 48
 
@@ -15,14 +16,6 @@ SKIP_WIDTH = 48
 def conv_block(inputs: int, outputs: int, kernel: int = 3, *, stride: int = 1, rate: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=rate * (kernel // 2), dilation=rate, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def resize(features: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    if tuple(features.shape[2:]) == tuple(size):
-        return features
-    # CUDA's autocast would widen the result to fp32.
-    with torch.autocast(features.device.type, enabled=False):
-        return functional.interpolate(features, tuple(size), mode="bilinear")
 
 
 class ASPP(nn.Module):

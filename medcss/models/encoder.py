@@ -10,24 +10,35 @@ import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from timm.models import resnet, vision_transformer
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from medcss.config import Architecture
 from medcss.errors import ConfigError
 
+RESNET_REACH_CELLS = 56
+"""The default encoder's whole receptive field, and nearly all that counts of a deeper one's."""
+
 
 class Encoder(nn.Module):
     """Three channels in; feature maps out, finest first."""
 
-    def __init__(self, body: nn.Module, output_stride: int) -> None:
+    def __init__(self, body: nn.Module, model: Architecture) -> None:
         super().__init__()
         self.body = body
         self.widths: list[int] = body.feature_info.channels()  # type: ignore[operator, union-attr]
-        self.digest = digest(body.state_dict(), output_stride)
+        self.digest = digest(body.state_dict(), model.output_stride)
+        self.reach_cells = 1 << 16 if _is_transformer(model) else RESNET_REACH_CELLS
+        """How far around a cell it looks. A transformer sees the whole picture."""
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         return list(self.body(images))
+
+    def blocks(self) -> list[nn.Module]:
+        """The residual blocks, which do nearly all of the work."""
+        kinds = (resnet.BasicBlock, resnet.Bottleneck, vision_transformer.Block)
+        return [module for module in self.modules() if isinstance(module, kinds)]
 
     def freeze(self, dtype: torch.dtype) -> None:
         """Make it fast and untrainable."""
@@ -61,13 +72,13 @@ def load_encoder(model: Architecture, weights: str) -> Encoder:
     if weights == "random":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return Encoder(_create(model), model.output_stride)
+            return Encoder(_create(model), model)
     tensors = _read(_download(model.encoder) if weights == "hub" else Path(weights))
     try:
         body = _create(model, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors})
     except RuntimeError:
         raise ConfigError(f"{weights}: these are not the weights of {model.encoder}. Set model.encoder.") from None
-    return Encoder(body, model.output_stride)
+    return Encoder(body, model)
 
 
 def _check_name(name: str) -> None:
@@ -75,8 +86,12 @@ def _check_name(name: str) -> None:
         raise ConfigError(f"model.encoder: '{name}' is no timm ResNet or ViT. Try resnet50.a1_in1k.")
 
 
+def _is_transformer(model: Architecture) -> bool:
+    return model.encoder.startswith("vit_")
+
+
 def _create(model: Architecture, **options: Any) -> nn.Module:
-    if not model.encoder.startswith("vit_"):
+    if not _is_transformer(model):
         options |= {"out_indices": tuple(range(model.stages)), "output_stride": model.output_stride}
         return timm.create_model(model.encoder, features_only=True, **options)
     # A transformer has one resolution throughout, so its stages are its last blocks, each through the last LayerNorm.

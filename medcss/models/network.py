@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import torch
 from torch import nn
 
 from medcss.config import Architecture
-from medcss.models.deeplab import Decoder, resize
+from medcss.models.deeplab import Decoder
 from medcss.models.encoder import Encoder
+from medcss.models.resizing import resize
 
 PRIOR_LOGIT = -3.0
 """A new head starts out believing that its classes are rare."""
@@ -37,8 +39,14 @@ class Output:
     stages: list[torch.Tensor]
     features: torch.Tensor
     """What the heads read."""
-    logits: torch.Tensor
-    """(B, class, H, W) in fp32, at the input's resolution, oldest class first."""
+    coarse: torch.Tensor
+    """What they say, as (B, class, h, w) in fp32, oldest class first."""
+    size: torch.Size
+
+    @cached_property
+    def logits(self) -> torch.Tensor:
+        """`coarse` at the input's resolution."""
+        return resize(self.coarse, self.size)
 
 
 class Head(nn.Conv2d):
@@ -82,4 +90,4 @@ class Network(nn.Module):
         stages = stages or self.encode(images)
         features = self.decoder(images.contiguous(memory_format=torch.channels_last), stages)
         logits = torch.cat([head(features) for head in self.heads], dim=1)
-        return Output(stages, features, resize(logits.float(), images.shape[2:]))
+        return Output(stages, features, logits.float(), images.shape[2:])

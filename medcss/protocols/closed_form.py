@@ -10,8 +10,8 @@ from torch.nn import functional
 from medcss.engine.backbone import Backbone
 from medcss.engine.distributed import Ranks
 from medcss.memory.moments import Moments
-from medcss.models.deeplab import resize
 from medcss.models.random_features import LEVELS, gram
+from medcss.models.resizing import resize
 from medcss.protocols.edges import follow_edges
 from medcss.protocols.layouts import VOID, Photo
 from medcss.protocols.loader import standardise

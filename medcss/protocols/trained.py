@@ -13,10 +13,10 @@ from medcss.engine.loop import Budget, train
 from medcss.memory.statistics import Statistics
 from medcss.methods.base import Lesson
 from medcss.methods.registry import METHODS
-from medcss.models.deeplab import resize
 from medcss.models.device import Hardware
 from medcss.models.encoder import Encoder, load_encoder
 from medcss.models.network import Inputs, Network
+from medcss.models.resizing import resize
 from medcss.protocols.layouts import Photo
 from medcss.protocols.loader import Loader, standardise
 from medcss.protocols.settings import Experiment
