@@ -1,10 +1,10 @@
 """NIfTI-1 and NIfTI-2 files."""
 
-import gzip
 import io
 from pathlib import Path
 
 import numpy as np
+from isal import igzip  # more than twice as fast as gzip
 from nibabel import Nifti1Header, Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 
@@ -27,7 +27,7 @@ def _is_gzip(path: Path) -> bool:
 
 
 def _open(path: Path) -> io.BufferedIOBase:
-    return gzip.open(path) if _is_gzip(path) else path.open("rb")
+    return igzip.open(path) if _is_gzip(path) else path.open("rb")
 
 
 def read_header(path: Path) -> Nifti1Header:
@@ -108,7 +108,7 @@ def write(path: Path, array: np.ndarray, affine: np.ndarray, *, like: Nifti1Head
         for field in GEOMETRY_FIELDS:
             header[field] = like[field]
     with atomic_path(path) as draft, draft.open("wb") as raw:
-        file = gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) if _is_gzip(path) else raw
+        file = igzip.IGzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) if _is_gzip(path) else raw
         with file:
             header.write_to(file)
             file.write(np.ascontiguousarray(array.T).data)
