@@ -1,7 +1,7 @@
 """Driving the peers in benchmarks/peers: one step's cases in, masks out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from common import Run, run
 
 from medcss.engine.metrics import dice
 from medcss.io.dataset import read_dataset
-from medcss.io.volume import Mask
+from medcss.io.volume import Mask, Volume
 
 SCRIPTS = {"nnU-Net": "nnunet.py", "MONAI": "monai_unet.py"}
 
@@ -25,14 +25,13 @@ class Peer:
     def train(self, datalist: Path, names: Sequence[str], minutes: float, *options: object) -> dict:
         """Returns its iterations, batch and patch."""
         raw = self.folder / "raw/Dataset001_step"
-        cases = write_scans(datalist, raw / "imagesTr")
-        (raw / "labelsTr").mkdir()
-        for case, labels, affine in label_maps(datalist, names):
-            nibabel.Nifti1Image(labels, affine).to_filename(raw / "labelsTr" / f"{case}.nii.gz")
+        for case, image, labels in labelled(datalist, names):
+            write(raw / "imagesTr" / f"{case}_0000.nii.gz", image.array[0], image)
+            write(raw / "labelsTr" / f"{case}.nii.gz", labels, image)
         description = {
             "channel_names": json.loads(datalist.read_text())["modality"],
             "labels": {name: value for value, name in enumerate(["background", *names])},
-            "numTraining": cases,
+            "numTraining": len(list(raw.glob("labelsTr/*"))),
             "file_ending": ".nii.gz",
         }
         (raw / "dataset.json").write_text(json.dumps(description))
@@ -47,30 +46,31 @@ class Peer:
         return run(self.python, Path(__file__).with_name("peers") / SCRIPTS[self.name], self.folder, *arguments)
 
 
-def write_scans(datalist: Path, folder: Path) -> int:
-    """Under the names that nnU-Net expects. Returns their number."""
-    folder.mkdir(parents=True)
-    cases = read_dataset(datalist, None).cases
-    for case in cases:
-        image = case.load_image()
-        nibabel.Nifti1Image(image.array[0], image.affine).to_filename(folder / f"{case.name}_0000.nii.gz")
-    return len(cases)
+def write(file: Path, array: np.ndarray, image: Volume) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.Nifti1Image(array, image.affine).to_filename(file)
 
 
-def label_maps(datalist: Path, names: Sequence[str]):
-    """Each case's name, map and affine. The structures count from 1."""
-    for case in read_dataset(datalist, names).cases:
+def write_scans(datalist: Path, folder: Path) -> None:
+    """Under the names that nnU-Net expects."""
+    for case, image, _ in labelled(datalist, []):
+        write(folder / f"{case}_0000.nii.gz", image.array[0], image)
+
+
+def labelled(datalist: Path, names: Sequence[str]) -> Iterator[tuple[str, Volume, np.ndarray]]:
+    """Each case's name, scan and label map. The structures count from 1."""
+    for case in read_dataset(datalist, None).cases:
         image = case.load_image()
         labels = np.zeros(image.shape, np.uint8)
         for name, mask in case.load_labels(image, names).masks.items():
             labels[mask.full()] = 1 + names.index(name)
-        yield case.name, labels, image.affine
+        yield case.name, image, labels
 
 
 def mean_dice(masks: Path, datalist: Path, names: Sequence[str]) -> float:
     """One scorer for the files of medcss and of its peers."""
     scores = []
-    for case, truth, _ in label_maps(datalist, names):
+    for case, _, truth in labelled(datalist, names):
         found = np.asarray(nibabel.load(masks / f"{case}.nii.gz").dataobj)
         for value in np.unique(truth[truth > 0]):
             scores.append(dice(Mask.of(found == value), Mask.of(truth == value)))
