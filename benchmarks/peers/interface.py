@@ -30,6 +30,12 @@ def shares_spent(minutes: float) -> Iterator[float]:
         yield spent
 
 
+def require_finite(network: torch.nn.Module) -> None:
+    """A peer that has diverged is a fault of the benchmark, and no result."""
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise SystemExit("the weights are no longer finite")
+
+
 def cpu_bf16() -> torch.autocast:
     """The precision that medcss has on this CPU. Left to itself, nnU-Net keeps to fp32 there."""
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -7,7 +7,7 @@ import math
 import nibabel
 import numpy as np
 import torch
-from interface import DATASET, DEVICE, cpu_bf16, parser, shares_spent
+from interface import DATASET, DEVICE, cpu_bf16, parser, require_finite, shares_spent
 from monai import transforms
 from monai.data import CacheDataset, DataLoader, set_track_meta
 from monai.inferers import sliding_window_inference
@@ -43,7 +43,9 @@ prepare = [
     transforms.CropForegroundd(KEYS, "image", lambda image: image > image.min(), allow_missing_keys=True),
     transforms.SpatialPadd(KEYS, patch, allow_missing_keys=True),
 ]
-network = UNet(3, 1, len(description["labels"]), (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm="batch")
+# A small patch gets a level less: on a map two voxels deep, oneDNN's bf16 gradients are garbage.
+widths = (16, 32, 64, 128, 256)[: 5 if patch[0] > 32 else 4]
+network = UNet(3, 1, len(description["labels"]), widths, [2] * (len(widths) - 1), num_res_units=2, norm="batch")
 network.to(DEVICE, memory_format=torch.channels_last_3d)
 
 
@@ -74,6 +76,7 @@ def train() -> None:
         optimiser.step()
         optimiser.zero_grad()
         iterations += 1
+    require_finite(network)
     torch.save(network.state_dict(), options.folder / "weights.pt")
     (options.folder / "training.json").write_text(json.dumps({"iterations": iterations, "batch": 4, "patch": patch}))
 

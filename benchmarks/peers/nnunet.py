@@ -5,7 +5,7 @@ import os
 import time
 
 import torch
-from interface import DATASET, DEVICE, cpu_bf16, parser, shares_spent
+from interface import DATASET, DEVICE, cpu_bf16, parser, require_finite, shares_spent
 
 arguments = parser(__doc__)
 arguments.add_argument("--configuration", default="3d_fullres", choices=("2d", "3d_fullres"))
@@ -43,6 +43,7 @@ def train() -> None:
         with cpu_bf16():
             trainer.train_step(next(trainer.dataloader_train))
         ends.append(time.monotonic())
+    require_finite(trainer.network)
     trainer.on_train_end()
     later = ends[len(ends) // 2 :]  # On a GPU, the first iterations wait for the compiler.
     speed = (len(later) - 1) * trainer.batch_size / (later[-1] - later[0])
