@@ -30,7 +30,7 @@ WARM, TIMED = 40, 160
 
 arguments = parser(__doc__)
 arguments.add_argument("--python", type=Path, help="of the peers' environment; without it, nnU-Net is left out")
-arguments.add_argument("--minutes", type=float, default=1.5, help="that nnU-Net trains for")
+arguments.add_argument("--minutes", type=float, default=0.5, help="that nnU-Net trains for")
 arguments.add_argument("--parts", nargs="+", choices=(parts := ("agreement", "photos", "scans")), default=parts)
 options = arguments.parse_args()
 shutil.rmtree(work := options.work / "gpu", ignore_errors=True)

@@ -37,6 +37,8 @@ def train() -> None:
     trainer.on_train_start()
     torch.set_num_threads(threads)
     trainer.network.train()
+    if DEVICE.type == "cuda":
+        trainer.train_step(next(trainer.dataloader_train))  # It compiles the network, off the clock.
     ends = []
     for spent in shares_spent(options.minutes):
         trainer.lr_scheduler.step(spent * trainer.num_epochs)
@@ -45,7 +47,7 @@ def train() -> None:
         ends.append(time.monotonic())
     require_finite(trainer.network)
     trainer.on_train_end()
-    later = ends[len(ends) // 2 :]  # On a GPU, the first iterations wait for the compiler.
+    later = ends[len(ends) // 2 :]  # by when the loader's head start is used up
     speed = (len(later) - 1) * trainer.batch_size / (later[-1] - later[0])
     facts = {"iterations": len(ends), "batch": trainer.batch_size, "patch": chosen["patch_size"], "per_second": speed}
     (options.folder / "training.json").write_text(json.dumps(facts))
