@@ -1,12 +1,14 @@
-"""CUDA against the CPU. On a machine with a GPU, the other tests run there too."""
+"""What training on CUDA relies on. On a machine with a GPU, the other tests run there too."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from medcss.data.batch import Batch
-from medcss.engine import launching
+from medcss.engine import launching, loop
 from medcss.engine.loop import Budget, train
 from medcss.methods.base import Lesson
 from medcss.methods.registry import METHODS
@@ -15,9 +17,11 @@ from medcss.models.encoder import load_encoder
 from medcss.models.network import Inputs, Network
 from medcss.protocols.settings import load_experiment
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-SETTINGS = {"weights": "random", "training": {"precision": "fp32"}, "model": {"stages": 3, "decoder_widths": [32, 16]}}
+DISTINCT = sorted(METHODS.keys() - {"joint", "star-m"})
+RECORDABLE = [name for name in DISTINCT if METHODS[name].recordable]
+SETTINGS = {"weights": "random", "training": {"precision": "fp32"}, "model": {"stages": 2, "decoder_widths": [16]}}
 
 
 def batches(device, channel):
@@ -57,7 +61,8 @@ def replay_without_chance(monkeypatch):
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"joint", "star-m"}))
+@needs_gpu
+@pytest.mark.parametrize("name", DISTINCT)
 def test_a_later_steps_loss_and_gradient_are_those_of_the_cpu(name):
     results = []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -71,17 +76,48 @@ def test_a_later_steps_loss_and_gradient_are_those_of_the_cpu(name):
     assert (gpu_gradient - gradient).norm() < 0.01 * gradient.norm()
 
 
-@pytest.mark.parametrize("name", [name for name, kind in METHODS.items() if kind.recordable])
+def trained_state(method, data):
+    train(method, data, Budget(len(data)), lambda spent: None)
+    kept = {key: value for key, value in vars(method).items() if isinstance(value, torch.Tensor)}
+    return method.network.state_dict() | kept
+
+
+class Traced:
+    """A CUDA graph's rules, on a CPU: after a rehearsal, Python runs once more, and from then on only its operators."""
+
+    def __init__(self, update):
+        self.update, self.rehearsed, self.graph = update, False, None
+
+    def __call__(self, batch):
+        if not self.rehearsed:
+            self.update(batch)
+            self.rehearsed = True
+        elif self.graph is None:
+            self.graph = make_fx(lambda tensors: self.update(Batch(*tensors)))(list(batch))
+            assert not [word for word in ("lift_fresh", "nonzero", "_local_scalar") if word in self.graph.code]
+        else:
+            with torch.no_grad():
+                self.graph(list(batch))
+
+
+@pytest.mark.parametrize("name", RECORDABLE)
+def test_a_recordable_update_needs_no_python_after_its_first_runs(name, monkeypatch):
+    eager, traced = second_step(name, "cpu", "cpu")
+    expected = trained_state(*eager)
+    monkeypatch.setattr(loop, "launcher", lambda update, *_: nullcontext(Traced(update)))
+    torch.testing.assert_close(trained_state(*traced), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", RECORDABLE)
 def test_a_recorded_update_learns_as_one_that_is_launched_piece_by_piece(name, monkeypatch):
-    states = []
-    for (method, data), rehearsals in zip(second_step(name, "cuda", "cuda"), (3, 16), strict=True):
-        monkeypatch.setattr(launching, "REHEARSALS", rehearsals)
-        train(method, data * 2, Budget(16), lambda spent: None)
-        kept = {key: value for key, value in vars(method).items() if isinstance(value, torch.Tensor)}
-        states.append(method.network.state_dict() | kept)
-    torch.testing.assert_close(*states)
+    recorded, eager = second_step(name, "cuda", "cuda")
+    state = trained_state(*recorded)
+    monkeypatch.setattr(loop, "launcher", lambda update, *_: nullcontext(update))
+    torch.testing.assert_close(state, trained_state(*eager))
 
 
+@needs_gpu
 def test_compiled_blocks_compute_the_same_and_are_put_back():
     ((method, data),) = second_step("star", "cuda")
     encoder, images = method.network.encoder, data[0].images
