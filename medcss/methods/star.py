@@ -93,20 +93,24 @@ class Replay:
     spreads: torch.Tensor
     norms: torch.Tensor
     """(sample, 2): mean and standard deviation."""
+    class_directions: torch.Tensor
+    """A row for each old class, whether it is replayed or not."""
 
     @classmethod
     def of(cls, prototypes: Mapping[str, Prototype], rates: Mapping[str, float], device: torch.device) -> Self:
         """`rates` are cells an iteration."""
         samples = [math.ceil(rates[name]) for name in prototypes]
+        directions = [p.direction for p in prototypes.values()]
 
         def rows(by_class: list) -> torch.Tensor:
             return sent(np.repeat(by_class, samples, axis=0), device)
 
         return cls(
             rows([rates[name] / max(count, 1) for name, count in zip(prototypes, samples, strict=True)]),
-            rows([p.direction for p in prototypes.values()]),
+            rows(directions),
             rows([p.spread for p in prototypes.values()]),
             rows([[p.norm_mean, p.norm_std] for p in prototypes.values()]),
+            sent(np.array(directions), device),
         )
 
     def draw(self) -> torch.Tensor:
@@ -118,7 +122,6 @@ class Replay:
 class Star(Method):
     recordable = True
     replay: Replay
-    old_directions: torch.Tensor
     repetition: float
     kept = Counts({}, 0)
 
@@ -127,7 +130,7 @@ class Star(Method):
         if not self.teacher:
             return
         lesson, settings = self.lesson, self.config.star
-        prototypes, device, counts = lesson.memory.prototypes, lesson.hardware.device, []
+        prototypes, counts = lesson.memory.prototypes, []
         for batch in lesson.epoch():
             taught = self.teach(batch)
             classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
@@ -139,8 +142,7 @@ class Star(Method):
         stored = Counts({name: p.count for name, p in prototypes.items()}, lesson.memory.background)
         missing, self.kept = correct_counts(stored, seen, len(lesson.new), overlapped=lesson.overlapped)
         rates = {name: settings.replay * count / len(counts) for name, count in missing.classes.items()}
-        self.replay = Replay.of(prototypes, rates, device)
-        self.old_directions = sent(np.array([p.direction for p in prototypes.values()]), device)
+        self.replay = Replay.of(prototypes, rates, lesson.hardware.device)
         self.repetition = settings.background_repetition * missing.background / max(background, 1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
@@ -162,7 +164,7 @@ class Star(Method):
             held = held + (output.logits[:, : len(self.lesson.old)].amax(1, keepdim=True) > 0) * ~old * batch.valid
         total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), resize(held, features.shape[2:]))
         with torch.autocast(features.device.type, enabled=False):
-            apart = sad(features, resize(batch.targets, features.shape[2:]), self.old_directions)
+            apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.class_directions)
         return total + settings.sad_weight * apart
 
     def remember(self) -> Statistics:
