@@ -15,8 +15,10 @@ from tests.helpers import overlap, voxels
 V1 = Path(__file__).parent / "fixtures" / "v1"
 
 
-@pytest.mark.parametrize("source", ["site", "bundle"])
-def test_format_1_opens_with_the_same_predictions(tmp_path, monkeypatch, source):
+# Border voxels vary with the processor. A bundle's also vary with which slices share a window, as that shifts the
+# encoder's grid.
+@pytest.mark.parametrize(("source", "least"), [("site", 0.99), ("bundle", 0.98)])
+def test_format_1_opens_with_the_same_predictions(tmp_path, monkeypatch, source, least):
     monkeypatch.setenv("MEDCSS_HOME", str(shutil.copytree(V1 / "home", tmp_path / "home")))
     if source == "site":
         site = Site.open(shutil.copytree(V1 / "site", tmp_path / "site"))
@@ -24,5 +26,4 @@ def test_format_1_opens_with_the_same_predictions(tmp_path, monkeypatch, source)
         (site := Site.create(tmp_path / "site")).import_bundles([V1 / "site.medcss"])
     assert site.audit().passed
     assert site.predict(V1 / "scan.nii.gz", tmp_path / "masks").labels == {"liver": 1}
-    # Processors with and without bf16 may differ in a few voxels of the border.
-    assert overlap(voxels(tmp_path / "masks/scan.nii.gz") > 0, voxels(V1 / f"from-{source}.nii.gz") > 0) > 0.99
+    assert overlap(voxels(tmp_path / "masks/scan.nii.gz") > 0, voxels(V1 / f"from-{source}.nii.gz") > 0) > least
