@@ -57,7 +57,9 @@ def test_the_closed_form_is_calibrated_ridge_regression():
     assert moments.leverage([some]) == pytest.approx([expected])
 
 
-def test_the_product_of_bytes_is_exact():
+@pytest.mark.parametrize("vnni", sorted({False, torch.cpu._is_vnni_supported()}))
+def test_the_product_of_bytes_is_exact(monkeypatch, vnni):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
     levels = torch.randint(0, 128, (1001, 70), generator=torch.Generator().manual_seed(0))
     assert torch.equal(gram(levels.bfloat16()).long(), levels.T @ levels)
 

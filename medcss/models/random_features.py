@@ -108,4 +108,6 @@ def gram(levels: torch.Tensor) -> torch.Tensor:
         levels = levels.to(torch.int8)
         return torch._int_mm(levels.T, levels)
     levels = levels.float()
+    if levels.device.type == "cpu":
+        return torch.from_numpy((array := levels.numpy()).T @ array)  # NumPy computes only one triangle.
     return levels.T @ levels
