@@ -1,15 +1,17 @@
 """A case: one scan, and what was annotated on it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from medcss.errors import DataError
-from medcss.io.guards import remembering
+from medcss.io.guards import notice, remembering, without_notices
 from medcss.io.names import listed
-from medcss.io.volume import Labels, Mask, Volume
+from medcss.io.sparse import find_skipped, thin_structures
+from medcss.io.volume import Labels, Mask, SkippedSlices, Volume
 
 
 class Scan(Protocol):
@@ -54,6 +56,8 @@ class Case:
     annotations: tuple[Annotation, ...] = field(default=(), repr=False)
     spell: Callable[[str], str] = field(default=str, repr=False)
     """From a name in a file of labels to the structure's name."""
+    known_sparse: set[str] = field(default_factory=set, repr=False)
+    """The structures whose skipped slices the user was told of. The cases of a data set share it."""
     _said: set[str] = field(default_factory=set, repr=False, init=False)
 
     @cached_property
@@ -102,7 +106,26 @@ class Case:
                     labels = annotation.read(image, list(spellings))
                 masks |= {spellings[spelt]: mask for spelt, mask in labels.masks.items()}
                 ignored = labels.ignored or ignored
-        return Labels({name: masks[name] for name in wanted}, ignored)
+        masks = {name: masks[name] for name in wanted}
+        return Labels(masks, ignored, self._skipped(Labels(masks, ignored), image))
+
+    def _skipped(self, labels: Labels, image: Volume) -> dict[str, SkippedSlices]:
+        skipped = find_skipped(labels, image)
+        thin = [] if skipped else thin_structures(labels.masks, image)
+        # Structures that were not asked for may still show that a thin one's file skips slices.
+        for annotation in dict.fromkeys(self._source(name)[0] for name in thin):
+            if others := [name for name in annotation.names if self.spell(name) not in labels.masks]:
+                with suppress(DataError), without_notices():
+                    masks = {**annotation.read(image, others).masks, **labels.masks}
+                    found = find_skipped(Labels(masks, labels.ignored), image)
+                    skipped |= {name: found[name] for name in thin if name in found}
+        if new := [f"'{name}'" for name in skipped if name not in self.known_sparse]:
+            self.known_sparse.update(skipped)
+            notice(
+                f"{self.name}: {listed(new)} drawn on only some slices; "
+                "those between are unlabelled, not empty, here and in any such case"
+            )
+        return skipped
 
     def _source(self, name: str) -> tuple[Annotation, str]:
         first, *others = sources = self._sources[name]

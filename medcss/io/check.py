@@ -27,6 +27,8 @@ class CaseFacts:
     spacing_mm: tuple[float, ...]
     volumes_ml: Mapping[str, float]
     """Of the structures that are annotated in this case."""
+    sparse: tuple[str, ...]
+    """Those that were drawn on only some slices. Their volumes are of those slices."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:
     volumes = {name: mask.voxels * image.voxel_ml for name, mask in labels.masks.items()}
     spacing = tuple(image.spacing.round(4).tolist())
-    return CaseFacts(case.name, patient, image.modality, len(image.array), image.shape, spacing, volumes)
+    sparse = tuple(labels.skipped)
+    return CaseFacts(case.name, patient, image.modality, len(image.array), image.shape, spacing, volumes, sparse)
 
 
 def _summarise(name: str, facts: Sequence[CaseFacts]) -> StructureFacts:

@@ -48,7 +48,8 @@ def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spel
     wanted = tuple(map(spell, selection.names))
     if twice := [name for name in wanted if wanted.count(name) > 1]:
         raise DataError(f"--structures: '{twice[0]}' is named twice. Name each structure once.")
-    cases = [replace(case, spell=spell) for case in cases]
+    known_sparse: set[str] = set()
+    cases = [replace(case, spell=spell, known_sparse=known_sparse) for case in cases]
     present = tuple(dict.fromkeys(name for case in cases for name in case.structures))
     if not present:
         raise DataError(_why_no_structures(where, cases))

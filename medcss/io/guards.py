@@ -20,6 +20,7 @@ MIN_SQUARENESS = 0.1
 
 log = logging.getLogger("medcss.io")
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+_silent: ContextVar[bool] = ContextVar("silent", default=False)
 
 # These libraries warn of every harmless departure from the standard, and quote the value: a patient's name, say.
 logging.getLogger("highdicom").addHandler(logging.NullHandler())
@@ -28,6 +29,8 @@ warnings.filterwarnings("ignore", module=r"pydicom\.|highdicom\.")
 
 def notice(message: str) -> None:
     """Tell the user of a repair, in one line."""
+    if _silent.get():
+        return
     said = _said.get()
     if said is None or message not in said:
         log.warning("%s", message)
@@ -43,6 +46,16 @@ def remembering(said: set[str]) -> Iterator[None]:
         yield
     finally:
         _said.reset(token)
+
+
+@contextmanager
+def without_notices() -> Iterator[None]:
+    """For a look at what the user did not ask for."""
+    token = _silent.set(True)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Arrays that never travel without their geometry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from medcss.io.boxes import Box, bounding_box
+from medcss.io.boxes import Box, bounding_box, hull, relative, sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,8 @@ class Volume:
     """4 x 4, from voxel indices to RAS+ millimetres. It may be oblique or sheared."""
     modality: str | None = None
     """A DICOM code such as "CT", "MR" or "PT", where the file or its data set states one."""
+    acquired: np.ndarray | None = None
+    """Where uneven slices were interpolated: for each k, the index of the nearest slice that was acquired."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,6 +59,32 @@ class Mask:
         array[self.box] = self.inside
         return array
 
+    def __or__(self, other: "Mask") -> "Mask":
+        box = hull([self.box, other.box])
+        inside = np.zeros(sizes(box), bool)
+        for mask in (self, other):
+            if mask.inside.size:
+                inside[relative(mask.box, box)] |= mask.inside
+        return Mask(self.shape, box, inside)
+
+
+@dataclass(frozen=True, eq=False)
+class SkippedSlices:
+    """The slices on which nobody drew a structure, although it may be there."""
+
+    axis: int
+    """0, 1 or 2, for i, j or k of the image's array."""
+    unlabelled: np.ndarray
+    """A boolean for each slice along that axis."""
+
+    def mask(self, shape: tuple[int, ...]) -> Mask:
+        """These slices, whole, on a grid of `shape`."""
+        [span] = bounding_box(self.unlabelled)
+        box = tuple(span if axis == self.axis else slice(0, n) for axis, n in enumerate(shape))
+        inside = np.zeros(sizes(box), bool)
+        np.moveaxis(inside, self.axis, 0)[self.unlabelled[span]] = True
+        return Mask(shape, box, inside)
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:
@@ -65,6 +93,15 @@ class Labels:
     masks: Mapping[str, Mask]
     ignored: Mask | None = None
     """Voxels that count neither as a structure nor as background."""
+    skipped: Mapping[str, SkippedSlices] = field(default_factory=dict)
+    """For each structure that was drawn on only some slices, those that were left out."""
+
+    def unknown(self, name: str) -> Mask | None:
+        """The voxels where it is not known whether the structure is there: ignored ones, and its skipped slices."""
+        if name not in self.skipped:
+            return self.ignored
+        skipped = self.skipped[name].mask(self.masks[name].shape)
+        return skipped | self.ignored if self.ignored else skipped
 
 
 @dataclass(frozen=True, eq=False)

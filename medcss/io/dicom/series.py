@@ -48,7 +48,9 @@ class DicomScan:
         return Stack.of(self.frames)
 
     def load(self) -> Volume:
-        return Volume(self.stack.read()[None], self.stack.affine, self.series.modality or None)
+        stack = self.stack
+        acquired = None if stack.even else stack.nearest_frames
+        return Volume(stack.read()[None], stack.affine, self.series.modality or None, acquired)
 
 
 def volumes_of(series: Series) -> list[tuple[str, list[Frame]]]:

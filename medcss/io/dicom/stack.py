@@ -61,6 +61,11 @@ class Stack:
         return len(self.planes) == len(self.frames)
 
     @property
+    def nearest_frames(self) -> np.ndarray:
+        """For each plane, the index of its frame."""
+        return nearest(self.depths, self.planes)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return (*self.frames[0].shape, len(self.planes))
 
@@ -116,7 +121,7 @@ class Stack:
     def to_grid(self, slices: dict[int, np.ndarray]) -> Mask:
         """A mask on the regular grid, from (column, row) masks on some of the frames."""
         array = np.zeros(self.shape, bool, order="F")
-        for plane, index in enumerate(nearest(self.depths, self.planes).tolist()):
+        for plane, index in enumerate(self.nearest_frames.tolist()):
             if index in slices:
                 array[..., plane] = slices[index]
         return Mask.of(array)
