@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from medcss.errors import MedcssError
+from medcss.errors import MedcssError, out_of_memory_as
 
 from . import benchmark, data, privacy, site
 from .console import err, say
@@ -50,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log, notices = logging.getLogger("medcss"), Notices()
     log.addHandler(notices)
     try:
-        app(arguments, prog_name="medcss")
+        with out_of_memory_as(MedcssError("out of memory. Close other programs, or use a larger machine.")):
+            app(arguments, prog_name="medcss")
     except (MedcssError, OSError) as error:
         say(f"error: {error}", style="red", console=err)
         sys.exit(1)

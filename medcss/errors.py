@@ -1,5 +1,11 @@
 """The one family of errors. Every message says where, what, and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+ALLOCATION_FAILURES = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+"""torch raises a RuntimeError, which only its text tells from others: on Linux, on Windows, on a GPU, and from C++."""
+
 
 class MedcssError(Exception):
     """A problem that the user can put right. The command line prints it without a traceback."""
@@ -27,3 +33,14 @@ class PolicyError(MedcssError):
 
 class TrainingError(MedcssError):
     """Training could not finish, so no step was stored."""
+
+
+@contextmanager
+def out_of_memory_as(replacement: MedcssError) -> Iterator[None]:
+    """Raise `replacement` if Python, numpy or torch runs out of memory within the block."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(text in str(error) for text in ALLOCATION_FAILURES):
+            raise replacement from None
+        raise

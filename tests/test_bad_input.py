@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from medcss.engine import learning
+from medcss.engine import learning, segmenter
 from medcss.io.phantom import patient
 from medcss.methods.branch import Branch
 from tests.helpers import edited, new_site, snapshot
@@ -145,6 +145,18 @@ def test_a_scan_of_another_kind_never_gets_a_silent_mask(medcss, taught, tmp_pat
     scan = save(tmp_path / "scan.nii.gz", change(image.array[0]), image.affine)
     assert cause in medcss("predict", taught.store.path, scan, "-o", tmp_path / "masks", code=1).err
     assert not list((tmp_path / "masks").glob("*.nii.gz"))
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_running_out_of_memory_fails_only_that_case(medcss, site, cohorts, tmp_path, monkeypatch, command, allocate):
+    read_after, sizes = segmenter.Segmenter.read_after, iter([1 << 50, 1])
+    monkeypatch.setattr(
+        segmenter.Segmenter, "read_after", lambda *given: (allocate(next(sizes)), read_after(*given))[1]
+    )
+    done = medcss(command, site.store.path, cohorts["test"], "-o", tmp_path / "out", "--json", code=1).json
+    assert list(done["failures"]) == ["phantom_000"] and "free memory" in done["failures"]["phantom_000"]
+    assert {case.get("name") or case["case"] for case in done["cases"]} == {"phantom_001"}
 
 
 def test_results_never_go_into_the_site(medcss, site, cohorts):

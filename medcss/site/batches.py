@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medcss.engine.allowance import Progress
-from medcss.errors import ConfigError, DataError, SiteError
+from medcss.errors import ConfigError, DataError, SiteError, out_of_memory_as
 from medcss.io.ahead import read_ahead
 from medcss.io.dataset import Case
 from medcss.io.names import listed
@@ -24,6 +25,11 @@ def each_image(cases: Sequence[Case], activity: str, progress: Progress) -> Iter
     for done, loading in enumerate(read_ahead(cases, Case.load_image)):
         progress(activity, done / len(cases))
         yield loading
+
+
+def within_memory(case: str) -> AbstractContextManager[None]:
+    """Make running out of memory the fault of this one case."""
+    return out_of_memory_as(DataError(f"{case}: too large for the free memory. Crop it, or use a larger machine."))
 
 
 def require_steps(store: Store) -> None:

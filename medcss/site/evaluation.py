@@ -9,10 +9,11 @@ from pathlib import Path
 
 from medcss.engine.allowance import Progress
 from medcss.errors import ConfigError, DataError, SiteError
-from medcss.io.dataset import Dataset, read_dataset
+from medcss.io.dataset import Case, Dataset, read_dataset
 from medcss.io.names import listed
+from medcss.io.volume import Volume
 from medcss.io.write import refuse_overwriting, write_csv
-from medcss.site.batches import each_image, remark, require_outside, require_steps
+from medcss.site.batches import each_image, remark, require_outside, require_steps, within_memory
 from medcss.site.store import Store
 
 log = logging.getLogger(__name__)
@@ -75,21 +76,32 @@ def evaluate(
     segmenter = Segmenter(store.config, steps)
     scores, failures, patients = [], {}, set()
     history: dict[int, dict[str, list[float | None]]] = {step.number: defaultdict(list) for step in steps}
+
+    def score_case(case: Case, image: Volume) -> tuple[list[CaseScore], dict[tuple[int, str], float | None]]:
+        """Its scores, and its Dice by step and structure."""
+        labels = case.load_labels(image, dataset.structures)
+        readings = segmenter.read_after(image, range(1, len(steps) + 1))
+        remark(case.name, readings[-1])
+        own, after_step = [], {}
+        for name, truth in labels.masks.items():
+            found = score(readings[-1].findings[name].mask, truth, labels.ignored, image.spacing.tolist(), tolerance_mm)
+            own.append(CaseScore(case.name, name, *astuple(found)))
+            for step, reading in zip(steps, readings, strict=True):
+                if name in reading.findings:
+                    after_step[step.number, name] = dice(reading.findings[name].mask, truth, labels.ignored)
+        return own, after_step
+
     for case, loading in each_image(dataset.cases, "Evaluating", progress):
         try:
-            labels = case.load_labels(image := loading.result(), dataset.structures)
-            readings = segmenter.read_after(image, range(1, len(steps) + 1))
-            remark(case.name, readings[-1])
+            with within_memory(case.name):
+                own, after_step = score_case(case, loading.result())
         except DataError as error:
             failures[case.name] = str(error)
             continue
         patients.add(case.patient)
-        for name, truth in labels.masks.items():
-            found = score(readings[-1].findings[name].mask, truth, labels.ignored, image.spacing.tolist(), tolerance_mm)
-            scores.append(CaseScore(case.name, name, *astuple(found)))
-            for step, reading in zip(steps, readings, strict=True):
-                if name in reading.findings:
-                    history[step.number][name].append(dice(reading.findings[name].mask, truth, labels.ignored))
+        scores += own
+        for (number, name), value in after_step.items():
+            history[number][name].append(value)
 
     def summary(name: str) -> StructureScore:
         own = [s for s in scores if s.structure == name and s.dice is not None]

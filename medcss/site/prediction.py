@@ -13,7 +13,7 @@ from medcss.io.atomic import sweep_drafts
 from medcss.io.dataset import find_scans
 from medcss.io.overlap import label_map
 from medcss.io.volume import Segmentation, Volume
-from medcss.site.batches import each_image, remark, require_outside, require_steps
+from medcss.site.batches import each_image, remark, require_outside, require_steps, within_memory
 from medcss.site.store import Store
 
 if TYPE_CHECKING:
@@ -66,10 +66,11 @@ def predict(
         if overlay:
             picture.unlink(missing_ok=True)
         try:
-            reading = segmenter.read(image := loading.result())
-            remark(case.name, reading)
-            result = to_segmentation(image, reading, values)
-            files = write.write_segmentation(result, case, folder, format=format, separate=separate, styles=styles)
+            with within_memory(case.name):
+                reading = segmenter.read(image := loading.result())
+                remark(case.name, reading)
+                result = to_segmentation(image, reading, values)
+                files = write.write_segmentation(result, case, folder, format=format, separate=separate, styles=styles)
         except DataError as error:
             failures[case.name] = str(error)
             continue
@@ -88,9 +89,10 @@ def segment(store: Store, image: Volume) -> Segmentation:
     from medcss.engine.segmenter import Segmenter
 
     require_steps(store)
-    reading = Segmenter(store.config, store.usable_steps).read(image)
-    remark("the volume", reading)
-    return to_segmentation(image, reading, store.values)
+    with within_memory("the volume"):
+        reading = Segmenter(store.config, store.usable_steps).read(image)
+        remark("the volume", reading)
+        return to_segmentation(image, reading, store.values)
 
 
 def to_segmentation(image: Volume, reading: "Reading", values: Mapping[str, int]) -> Segmentation:
