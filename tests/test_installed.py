@@ -9,9 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
 
 from medcss import Site
+from medcss.models.hub import download_weights
 from tests.helpers import linux, new_site
 
 MEDCSS = shutil.which("medcss", path=Path(sys.executable).parent)
@@ -60,7 +60,7 @@ def test_without_internet_add_names_the_file_to_bring_and_then_works_from_it(tau
         "error: the encoder resnet18.a1_in1k could not be downloaded"
     )
 
-    shutil.copy(try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"), tmp_path)
+    shutil.copy(download_weights("resnet18.a1_in1k"), tmp_path)
     site = new_site(tmp_path / "offline", settings='weights = "model.safetensors"')
     assert shell("add", site.store.path, *task, **offline).returncode == 0
     assert Site.open(site.store.path).store.steps[0].record.encoder_hash == taught.store.steps[0].record.encoder_hash

@@ -16,6 +16,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from medcss.config import Architecture
 from medcss.errors import ConfigError
+from medcss.models.hub import download_weights
 
 RESNET_REACH_CELLS = 56
 """The default encoder's whole receptive field, and nearly all that counts of a deeper one's."""
@@ -73,7 +74,7 @@ def load_encoder(model: Architecture, weights: str) -> Encoder:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return Encoder(_create(model), model)
-    tensors = _read(_download(model.encoder) if weights == "hub" else Path(weights))
+    tensors = _read(download_weights(model.encoder) if weights == "hub" else Path(weights))
     try:
         body = _create(model, pretrained=True, pretrained_cfg_overlay={"state_dict": tensors})
     except RuntimeError:
@@ -99,22 +100,6 @@ def _create(model: Architecture, **options: Any) -> nn.Module:
     body = timm.create_model(model.encoder, features_only=True, **options)
     body.norm = True  # type: ignore[assignment]
     return body
-
-
-def _download(name: str) -> Path:
-    """The one use of the network. A file that is in the cache is not asked after again."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    file = (f"timm/{name}", "model.safetensors")
-    if isinstance(cached := try_to_load_from_cache(*file), str):
-        return Path(cached)
-    try:
-        return Path(hf_hub_download(*file))
-    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
-        raise ConfigError(
-            f"the encoder {name} could not be downloaded ({type(error).__name__}). With no internet, copy"
-            f" model.safetensors from huggingface.co/timm/{name} and name that file as `weights` in config.toml."
-        ) from None
 
 
 def _read(path: Path) -> dict[str, torch.Tensor]:
