@@ -11,6 +11,7 @@ from medcss.errors import SiteError
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 
+from .helpers import linux
 from .privacy.synthetic import contents, site_with, step
 
 
@@ -63,6 +64,13 @@ def test_create_refuses_a_folder_with_files(tmp_path):
     with pytest.raises(SiteError, match="not an empty folder"):
         Site.create(tmp_path)
     assert contents(tmp_path) == {"notes.txt": b"mine"}
+
+
+@linux
+def test_a_folder_that_existed_becomes_private(tmp_path):
+    tmp_path.chmod(0o777)
+    Site.create(tmp_path)
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("part", ["statistics", "weights"])

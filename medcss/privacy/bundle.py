@@ -8,7 +8,7 @@ from pathlib import Path
 from medcss.errors import BundleError
 from medcss.memory.statistics import Statistics
 from medcss.privacy.index import Part
-from medcss.privacy.keys import KEY_BYTES, Identity, encrypt, is_signed_by, raw_key, short, spell
+from medcss.privacy.keys import KEY_BYTES, Identity, encrypt, is_signed_by, key_file, raw_key, short, spell
 from medcss.privacy.manifest import MAX_STEPS, ExactStep, Manifest, NoisyStep
 from medcss.privacy.noise import Budget
 from medcss.privacy.schema import StepRecord
@@ -128,7 +128,12 @@ def unpack(envelope: Envelope, identity: Identity | None) -> tuple[Parcel, ...]:
 def _plaintext(envelope: Envelope, identity: Identity | None) -> bytes:
     if envelope.recipient is None:
         return envelope.payload
-    if identity is None or identity.public != envelope.recipient:
+    if identity is None:
+        raise BundleError(
+            f"{envelope.file}: encrypted to the key {short(envelope.recipient)}, and you have no key. If it was yours,"
+            f" restore {key_file()} from a backup. If not, run `medcss key`, and ask for a bundle --for that key."
+        )
+    if identity.public != envelope.recipient:
         raise BundleError(
             f"{envelope.file}: encrypted to the key {short(envelope.recipient)}, which is not yours. "
             "Its sender must export it --for the key that `medcss key` prints here."

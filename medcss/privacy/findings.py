@@ -92,13 +92,15 @@ class StepFinding:
     @classmethod
     def of(cls, number: int, record: StepRecord, origin: Origin, budget: Budget | None, noisy: bool) -> Self:
         structures = {structure.name: structure.patients for structure in record.structures}
-        patients, leakage, scan_bytes = record.patients, record.leakage, record.scan_bytes
+        leakage = tuple(found for found in record.leakage if origin != "imported" or found.target != "weights")
+        patients, scan_bytes = record.patients, record.scan_bytes
         return cls(number, record.id, record.method, origin, structures, patients, noisy, budget, leakage, scan_bytes)
 
     def untested(self) -> Iterator[str]:
         measured = {leakage.target for leakage in self.leakage}
         targets = ("prototypes",) if self.noisy else LEAKAGE_TARGETS.get(self.method, ("prototypes", "weights"))
-        if missing := [target for target in targets if target not in measured]:
+        stored = [target for target in targets if self.origin != "imported" or target != "weights"]
+        if missing := [target for target in stored if target not in measured]:
             yield f"Membership leakage of step {self.number} from its {', '.join(missing)}."
 
 

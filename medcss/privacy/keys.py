@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -17,6 +19,9 @@ from medcss.io.atomic import atomic_path
 PREFIX = "medcss1"
 KEY_BYTES = 32
 CHECKSUM_BYTES = 3
+SECRET, PUBLIC = "secret.key", "public.key"
+
+log = logging.getLogger(__name__)
 
 
 def spell(raw: bytes) -> str:
@@ -76,6 +81,18 @@ def encrypt(data: bytes, recipient: str) -> bytes:
 class Identity:
     secret: Ed25519PrivateKey
 
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+        try:
+            secret = load_ssh_private_key(file.read_bytes(), password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            secret = None
+        if not isinstance(secret, Ed25519PrivateKey):
+            raise BundleError(f"{file}: not a medcss secret key. Restore it from a backup, or move it away.")
+        return cls(secret)
+
     @property
     def public(self) -> str:
         return spell(self.secret.public_key().public_bytes_raw())
@@ -95,41 +112,55 @@ class Identity:
 
 
 def key_file() -> Path:
+    """Where this user's secret key is kept. Windows would copy the roaming profile to a server, so it is not there."""
     from typer import get_app_dir
 
-    return Path(os.environ.get("MEDCSS_HOME") or get_app_dir("medcss")).expanduser() / "secret.key"
+    if home := os.environ.get("MEDCSS_HOME"):
+        return Path(home).expanduser() / SECRET
+    local, roaming = (Path(get_app_dir("medcss", roaming=roams)) / SECRET for roams in (False, True))
+    if roaming.is_file() and not local.exists():  # where medcss 0.1.0 kept it
+        _store(Identity.read(roaming), local)
+        roaming.unlink(missing_ok=True)
+    return local
 
 
 def find_identity() -> Identity | None:
     """This user's key, if there is one."""
-    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-
     file = key_file()
-    if not file.exists():
-        return None
-    try:
-        secret = load_ssh_private_key(file.read_bytes(), password=None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        secret = None
-    if not isinstance(secret, Ed25519PrivateKey):
-        raise BundleError(f"{file}: not a medcss secret key. Restore it from a backup, or move it away for a new one.")
-    return Identity(secret)
+    return Identity.read(file) if file.exists() else None
 
 
 def own_identity() -> Identity:
-    """This user's key, made on first use."""
+    """This user's key, made on first use. Raises BundleError if one was made before, and is gone."""
     from filelock import FileLock
 
-    if identity := find_identity():
-        return identity
     file = key_file()
+    witness = file.with_name(PUBLIC)
+    if not file.exists():
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock")):  # two first uses at once must not end with two keys
+            if not file.exists():
+                _make_key(file, witness)
+    identity = Identity.read(file)
+    if not witness.exists():
+        with suppress(OSError), atomic_path(witness) as draft:  # A key may be mounted read-only.
+            draft.write_text(identity.public + "\n", encoding="ascii")
+    return identity
+
+
+def _make_key(file: Path, witness: Path) -> None:
+    if witness.exists():
+        raise BundleError(
+            f"{file}: your secret key is missing. Restore it from a backup. Or delete {witness} to get a new key,"
+            " which opens no earlier bundle, and which your partners must be given."
+        )
+    _store(Identity(Ed25519PrivateKey.generate()), file)
+    log.warning("made a new secret key, %s. Back it up: bundles encrypted to it cannot be read without it", file)
+
+
+def _store(identity: Identity, file: Path) -> None:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):  # two first uses at once must not end with two keys
-        if identity := find_identity():
-            return identity
-        identity = Identity(Ed25519PrivateKey.generate())
-        with atomic_path(file) as draft:
-            draft.touch(mode=0o600)
-            draft.chmod(0o600)
-            draft.write_bytes(identity.as_openssh())
-        return identity
+    with atomic_path(file) as draft:
+        draft.touch(mode=0o600)
+        draft.chmod(0o600)
+        draft.write_bytes(identity.as_openssh())

@@ -10,7 +10,7 @@ from medcss.io.atomic import atomic_path
 from medcss.memory.statistics import Statistics
 from medcss.privacy.bundle import is_bundle, pack
 from medcss.privacy.index import POLICY, Index, part_file
-from medcss.privacy.keys import own_identity, parse_key
+from medcss.privacy.keys import Identity, key_file, own_identity, parse_key, short
 from medcss.privacy.ledger import Transfer, spent
 from medcss.privacy.manifest import ExactStep, NoisyStep
 from medcss.privacy.noise import MIN_EPSILON, Budget, add_noise
@@ -49,7 +49,7 @@ def export_bundle(
     policy = store.policy
     budget = _budget(store, policy, public, epsilon)
     recipient = None if recipient is None else parse_key(recipient, "--for")
-    identity = own_identity()
+    identity = _signer(store)
     recipient = recipient or (None if public else identity.public)
     _enforce(store, policy.recipient_breaches(identity.public, recipient))
     with store.writing():
@@ -75,6 +75,20 @@ def _check_destination(store: Store, file: Path) -> None:
         raise BundleError(f"{file}: inside the site, which holds only its own files. Write the bundle elsewhere.")
     if file.exists() and not (file.is_file() and (is_bundle(file) or not file.stat().st_size)):
         raise BundleError(f"{file}: exists and is not a bundle, so it is not replaced. Name another file.")
+
+
+def _signer(store: Store) -> Identity:
+    """The user's key. The ledger shows that there was one before, even where its whole folder is lost."""
+    exports = [entry.transfer for entry in store.index.ledger if entry.action == "export" and entry.transfer]
+    if exports and not key_file().exists():
+        raise BundleError(
+            f"{key_file()}: no such file, and this site's last bundle was signed by {short(exports[-1].sender)}."
+            " Restore that key from a backup. Or make a new one with `medcss key`, and give it to your partners."
+        )
+    identity = own_identity()
+    if exports and exports[-1].sender != identity.public:
+        log.warning("this site's last bundle was signed by another key, %s", short(exports[-1].sender))
+    return identity
 
 
 def _budget(store: Store, policy: Policy, public: bool, epsilon: float | None) -> Budget | None:

@@ -115,11 +115,12 @@ class Site:
 
         return export_bundle(self.store, Path(file), recipient=recipient, public=public, epsilon=epsilon)
 
-    def import_bundles(self, files: Sequence[AnyPath], *, sender: str | None = None) -> Import:
-        """Add the steps of bundles that were signed by `sender`, by this user, or by a sender in the policy."""
+    def import_bundles(self, files: AnyPath | Sequence[AnyPath], *, sender: str | None = None) -> Import:
+        """Add the steps of one bundle or several, signed by `sender`, by this user, or by a sender in the policy."""
         from medcss.site.importing import import_bundles
 
-        return import_bundles(self.store, [*map(Path, files)], sender=sender, encoder_hash=self._encoder_hash)
+        paths = [Path(files)] if isinstance(files, str | PathLike) else [Path(file) for file in files]
+        return import_bundles(self.store, paths, sender=sender, encoder_hash=self._encoder_hash)
 
     def audit(self) -> Audit:
         """List and check everything in the site's folder, from the bytes on disk."""

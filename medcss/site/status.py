@@ -21,7 +21,7 @@ class StepSummary:
     seconds: float
     plan: Plan | None
     dice: Mapping[str, float]
-    """On the patients held out when the step was added."""
+    """On the patients held out when the step was added. Empty if imported: the sender scored its own weights."""
     agreement: Mapping[str, float]
     """For `star` and `pmcd`: Dice between the old and the new model's masks of older structures. It is not accuracy."""
 
@@ -38,7 +38,7 @@ class StepSummary:
             iterations=record.iterations,
             seconds=record.seconds,
             plan=None if step.public else record.plan,
-            dice=record.dice,
+            dice={} if step.imported else record.dice,
             agreement=record.agreement,
         )
 

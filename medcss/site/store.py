@@ -94,6 +94,12 @@ class Store:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise SiteError(f"{path}: exists and is not an empty folder. Name a new or empty one.")
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            path.chmod(0o700)  # The folder may have existed.
+        except OSError as error:
+            raise SiteError(
+                f"{path}: cannot be made private ({error.strerror}). Name a new folder inside it."
+            ) from None
         settings = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
         files = {CONFIG: settings.encode(), POLICY: TEMPLATE.read_bytes(), INDEX: Index().as_text().encode()}
         with ExitStack() as undo:  # half a site would be in the way of a second try

@@ -1,10 +1,13 @@
 import os
+import shutil
 
 import numpy as np
 import pytest
+import typer
 
 from medcss import Site
 from medcss.errors import BundleError, SiteError
+from medcss.privacy.keys import own_identity
 
 from .synthetic import contents, receive, site_with, step
 
@@ -56,6 +59,51 @@ def test_the_secret_key_is_private_and_never_replaced(medcss, become, tmp_path):
     file.write_text("damaged")
     assert "not a medcss secret key" in medcss("key", code=1).err
     assert file.read_text() == "damaged"
+
+
+def test_a_lost_key_is_not_replaced_until_the_user_says_so(medcss, become, site, other, bundle, tmp_path):
+    old, home = become("alice"), tmp_path / "homes" / "alice"
+    site.export(bundle)
+    (home / "secret.key").unlink()
+    assert "secret key is missing" in medcss("key", code=1).err
+    assert (
+        "secret key is missing"
+        in medcss("export", site_with(tmp_path / "new", "a").store.path, "-o", bundle, code=1).err
+    )
+    shutil.rmtree(home)
+    assert "last bundle was signed by" in medcss("export", site.store.path, "-o", bundle, code=1).err
+    assert "restore" in medcss("import", other.store.path, bundle, "--from", old, code=1).err
+    assert not home.exists()
+    assert "made a new secret key" in medcss("key").err
+    assert "signed by another key" in medcss("export", site.store.path, "-o", bundle).err
+
+
+def test_the_key_leaves_the_roaming_profile(become, tmp_path, monkeypatch):
+    key = become("roaming")
+    monkeypatch.delenv("MEDCSS_HOME")
+    monkeypatch.setattr(
+        typer, "get_app_dir", lambda _, roaming: tmp_path / "homes" / ("roaming" if roaming else "local")
+    )
+    assert own_identity().public == key
+    assert [file.parent.name for file in tmp_path.rglob("secret.key")] == ["local"]
+
+
+@pytest.mark.parametrize("kind", [str, lambda path: path])
+def test_one_bundle_needs_no_list(site, other, bundle, kind):
+    site.export(bundle)
+    assert outcomes(other.import_bundles(kind(bundle))) == ["added", "added"]
+
+
+def test_an_imported_step_shows_nothing_that_was_measured_on_the_senders_weights(medcss, other, bundle, tmp_path):
+    sender, (record, *parts) = site_with(tmp_path / "sender"), step("liver")
+    leakage = (*record.leakage, record.leakage[0].model_copy(update={"target": "weights"}))
+    sender.store.add_step(record.model_copy(update={"leakage": leakage}), *parts)
+    sender.export(bundle)
+    receive(other, bundle)
+    assert "0.812" in medcss("status", sender.store.path).out
+    assert "0.812" not in medcss("status", other.store.path).out + medcss("status", other.store.path, "--json").out
+    assert [found.target for found in other.audit().steps[0].leakage] == ["prototypes"]
+    assert other.audit().not_tested[0].endswith("from its moments.")
 
 
 def test_no_step_is_counted_twice(site, other, bundle):
