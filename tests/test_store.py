@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,12 +141,81 @@ def test_a_read_only_site_fails_before_any_work(store, monkeypatch):
         pytest.fail("the work began")
 
 
-def test_the_sweep_spares_files_that_medcss_did_not_write(store):
-    for name in ("steps/9-weights.safetensors", "steps/mine.safetensors", "notes.part"):
+def test_the_sweep_takes_erased_steps_and_spares_files_that_medcss_did_not_write(store):
+    Site(store).remove(1)
+    for name in ("steps/1-weights.safetensors", "steps/mine.safetensors", "notes.part"):
         (store.path / name).write_text("x")
     with store.writing():
         left = {name for name, data in contents(store.path).items() if data == b"x"}
     assert left == {"steps/mine.safetensors", "notes.part"}
+
+
+@pytest.mark.parametrize("since", ["add", "public export"])
+def test_an_older_index_costs_no_newer_file(medcss, store, tmp_path, since):
+    index, site = store.path / "site.json", Site(store)
+    older = index.read_bytes()
+    store.add_step(*step("aorta")) if since == "add" else site.export(tmp_path / "a.medcss", public=True)
+    newer = index.read_bytes()
+    index.write_bytes(older)
+    before = contents(store.path)
+    for change in (
+        lambda: store.record_evaluation({0: {"liver": 0.9}}, 3),
+        lambda: store.add_step(*step("colon")),
+        lambda: site.remove(0),
+        lambda: site.export(tmp_path / "b.medcss", public=True),
+    ):
+        with pytest.raises(SiteError, match="older than the files beside it"):
+            change()
+    assert contents(store.path) == before
+    assert "older than" in medcss("status", store.path).err
+    assert "older than" in medcss("audit", store.path, code=1).out
+    index.write_bytes(newer)
+    assert site.audit().passed
+    index.write_bytes(older)
+    for file in store.path.glob("steps/2-*" if since == "add" else "steps/*-noisy*"):
+        file.rename(tmp_path / file.name)
+    assert store.add_step(*step("colon")).number == 2 and site.audit().passed
+
+
+def test_the_draft_of_a_killed_add_does_not_condemn_the_steps_that_an_older_index_lacks(store):
+    older = (store.path / "site.json").read_bytes()
+    store.add_step(*step("aorta"))
+    following = store.index.with_step(step("colon")[0], {"statistics": b"x"})
+    (store.path / store.index.draft).write_text(following.as_text())
+    (store.path / "site.json").write_bytes(older)
+    with pytest.raises(SiteError, match="older than"), store.writing():
+        pass
+    assert len(list(store.path.glob("steps/2-*"))) == 2
+
+
+def test_a_missing_index_is_no_reason_to_run_init(store):
+    (store.path / "site.json").unlink()
+    with pytest.raises(SiteError, match=r"missing\. .* restore all of it"):
+        Site.open(store.path)
+
+
+@linux
+def test_each_file_and_its_name_are_on_the_disk_before_the_commit_and_erasure_after_it(store, monkeypatch):
+    def state(descriptor):
+        folder = Path(f"/proc/self/fd/{descriptor}").resolve()
+        if folder.is_dir():
+            synced.append((folder.name, len(list(store.path.glob("steps/*"))), len(Site.open(store.path).store.steps)))
+
+    synced = []
+    monkeypatch.setattr("os.fsync", state)
+    store.add_step(*step("aorta"))
+    assert synced[-2:] == [("steps", 6, 2), (store.path.name, 6, 3)]
+    Site(store).remove(2)
+    assert (store.path.name, 6, 2) in synced[-3:] and synced[-1] == ("steps", 4, 2)
+
+
+def test_an_open_site_sees_what_others_changed(store):
+    site, other = Site(store), Site.open(store.path)
+    other.store.add_step(*step("aorta"))
+    other.remove(0)
+    config = store.path / "config.toml"
+    config.write_text(config.read_text().replace('"branch"', '"moments"'))
+    assert (site.status().structures, site.status().method) == ({"spleen": 2, "aorta": 3}, "moments")
 
 
 def test_scores_of_a_step_erased_meanwhile_are_not_recorded(store):

@@ -1,5 +1,6 @@
 """Writing a file so that it is either whole or absent."""
 
+import errno
 import os
 import secrets
 import time
@@ -19,7 +20,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     Where the system can, the draft has no name until it is whole, so that not even a kill leaves it behind.
     Elsewhere it is a hidden sibling.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     hidden, nameless = path.with_name(f".{secrets.token_hex(8)}.part"), _open_nameless(path.parent)
     draft = hidden if nameless is None else OPEN_FILES / str(nameless)
     try:
@@ -32,6 +33,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             os.link(draft, name, src_dir_fd=nameless)
         if name == hidden:
             hidden.replace(path)
+        sync_folder(path.parent)
     except OSError as error:
         if error.filename is not None and Path(error.filename) in (draft, hidden):
             raise OSError(error.errno, error.strerror, str(path)) from None  # the user never named the draft
@@ -40,6 +42,29 @@ def atomic_path(path: Path) -> Iterator[Path]:
         if nameless is not None:
             os.close(nameless)
         hidden.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, so that they outlast a power cut."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put the names in a folder on the disk. Until then, a power cut may undo a rename or a deletion."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder, and a drop box may be written but not read.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # Some file systems cannot do it.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _open_nameless(folder: Path) -> int | None:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Self
 
 from medcss.errors import ConfigError, DataError
@@ -19,8 +20,11 @@ ValueTable = Mapping[str, tuple[int, ...]]
 
 def fold(name: str) -> str:
     """What is left of a name without case and separators: `Spinal Cord` and `spinal_cord` fold alike."""
-    spaced = re.sub(r"[\s_.\-]+", " ", unicodedata.normalize("NFKC", name).casefold())
-    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)  # between digits it stays: PTV 5.4 is not PTV 54
+    return re.sub(r"(?<!\d) | (?!\d)", "", _spaced(name))  # between digits it stays: PTV 5.4 is not PTV 54
+
+
+def _spaced(name: str) -> str:
+    return re.sub(r"[\s_.\-]+", " ", unicodedata.normalize("NFKC", name).casefold())
 
 
 def listed(names: Iterable[object]) -> str:
@@ -47,7 +51,10 @@ def file_names(names: Iterable[str]) -> list[str]:
 
 
 class Spellings:
-    """Gives all the spellings of a structure one name: the site's, else the config's, else the first met."""
+    """Gives all the spellings of a structure one name: the site's, else the config's, else the first met.
+
+    A `*` in an alias stands for any text. Such an alias takes only names that neither the site nor the config has.
+    """
 
     def __init__(self, styles: Mapping[str, Style], known: Sequence[str] = ()) -> None:
         self._owners = {fold(name): name for name in styles}
@@ -56,12 +63,24 @@ class Spellings:
                 if (owner := self._owners.setdefault(fold(alias), name)) != name:
                     raise ConfigError(f"the alias '{alias}' stands for both '{owner}' and '{name}'. Keep it for one.")
         self._names: dict[str, str] = {}
+        self._patterns: dict[str, str] = {}
         for name in (*known, *styles):
             self(name)
+        for name, style in styles.items():
+            wildcards = (alias for alias in style.aliases if "*" in alias)
+            self._patterns |= {_spaced(alias).replace("[", "[[]").replace("?", "[?]"): name for alias in wildcards}
 
     def __call__(self, name: str) -> str:
         key = fold(self._owners.get(fold(name), name))
+        if key not in self._names and (owner := self._wildcard_owner(name)):
+            key = fold(owner)
         return self._names.setdefault(key, unicodedata.normalize("NFC", name.strip()))
+
+    def _wildcard_owner(self, name: str) -> str | None:
+        owners = sorted({owner for pattern, owner in self._patterns.items() if fnmatchcase(_spaced(name), pattern)})
+        if len(owners) > 1:
+            raise ConfigError(f"'{name}' fits the aliases of both '{owners[0]}' and '{owners[1]}'. Narrow one of them.")
+        return owners[0] if owners else None
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from medcss.privacy.audit_site import SiteAuditor
 from medcss.privacy.bundle import Envelope, Parcel, unpack, verify
 from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
 from medcss.privacy.index import INDEX, POLICY
-from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
+from medcss.privacy.inventory import PART_MEANINGS, inspect_sent, patients_behind
 from medcss.privacy.keys import find_identity, parse_key
-from medcss.privacy.screening import identifiers_in
 from medcss.privacy.tensors import sha256
 
 BUNDLE_CHECKS = ("signature", "tensors", "images", "identifiers")
@@ -32,9 +31,8 @@ def _audit_bundle(file: Path, sender: str | None) -> Audit:
     for number, parcel in enumerate(parcels):
         where = f"{file.name}, step {number}"
         sources = [other.record for other in parcels[:number] if parcel.record.cumulative] + [parcel.record]
-        tensors, found = take_inventory(where, parcel.data, parcel.part, sources)
-        kinds = identifiers_in("\n".join(parcel.record.free_text))
-        faults += found + [("identifiers", f"{where}: a structure's name looks like {kind}") for kind in kinds]
+        tensors, found = inspect_sent(where, parcel.data, parcel.part, sources)
+        faults += found
         meaning, patients = PART_MEANINGS[parcel.part].capitalize(), patients_behind(parcel.part, sources)
         files.append(FileFinding(where, meaning, len(parcel.data), sha256(parcel.data), patients, tensors))
     return Audit(

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,14 +20,15 @@ from medcss.privacy.index import (
     STEPS,
     Index,
     Part,
+    Unlisted,
     inspect_index,
-    leftovers,
+    outdated,
     part_file,
 )
 from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
 from medcss.privacy.keys import PREFIX
 from medcss.privacy.policy import Policy
-from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, image_format
+from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, identifiers_in_name, image_format
 from medcss.records import MAX_TOML_BYTES
 
 CHECKS = ("files", "hashes", "tensors", "images", "identifiers", "ledger", "policy")
@@ -50,7 +51,7 @@ class SiteAuditor:
         self.skipped: set[str] = set()
         self.index = self._read_index()
         self.parts = {part_file(step.number, part): (step, part) for step in self.index.steps for part in step.hashes}
-        self.leftovers = set() if self.skipped else set(leftovers(site, self.index))
+        self.unlisted = Unlisted([], []) if self.skipped else Unlisted.of(site, self.index)
 
     def run(self) -> Audit:
         files = tuple(map(self._list, _entries(self.site)))
@@ -126,9 +127,11 @@ class SiteAuditor:
         return FileFinding(name, meaning, size, digest, patients, tensors)
 
     def _report_unknown(self, name: str) -> None:
-        if name in self.leftovers:
+        if name in self.unlisted.leftovers:
             remedy = "The next add, import, export or remove deletes it"
             self.faults.append(("files", f"{name}: left by an unfinished command. {remedy}"))
+        elif name in self.unlisted.newer:
+            self.faults.append(("files", outdated(self.site, [name])))
         else:
             self.faults.append(("files", f"{name}: unknown file"))
             self._screen(f"the name of {name}", name)
@@ -137,6 +140,10 @@ class SiteAuditor:
         kinds = (kind for kind in identifiers_in(text) if kind != allowed)
         self.faults += [("identifiers", f"{where}: holds what looks like {kind}") for kind in kinds]
 
+    def _screen_names(self, where: str, names: Iterable[str]) -> None:
+        kinds = sorted({kind for name in names for kind in identifiers_in_name(name)})
+        self.faults += [("identifiers", f"{where}: a structure's name looks like {kind}") for kind in kinds]
+
     def _text(self, name: str) -> str:
         file = self.site / name
         readable = file.is_file() and file.stat().st_size <= MAX_TOML_BYTES  # otherwise reading the settings fails
@@ -144,15 +151,19 @@ class SiteAuditor:
 
     def _check_names(self) -> None:
         scored = [name for row in self.index.evaluation.dice.values() for name in row] if self.index.evaluation else []
-        recorded = [name for step in self.index.steps for name in step.record.free_text]
-        self._screen(f"{INDEX}, among the structures' names", "\n".join([*self.index.names, *recorded, *scored]))
+        self._screen_names(f"{INDEX}, in its scores", scored)
+        self._screen_names(f"{INDEX}, of removed steps", self.index.unused_names)
+        for step in self.index.steps:
+            self._screen_names(f"{INDEX}, in step {step.number}", step.record.free_text)
 
     def _check_config(self) -> None:
         self._screen(CONFIG, self._text(CONFIG))
         try:
-            load_config(None, self.site / CONFIG)
+            styles = load_config(None, self.site / CONFIG).structures
         except ConfigError as error:
             self.faults.append(("policy", str(error)))
+            return
+        self._screen_names(CONFIG, [text for name, style in styles.items() for text in (name, *style.aliases)])
 
     def _check_policy(self) -> Policy | None:
         self._screen(POLICY, self._text(POLICY), allowed="a date")

@@ -3,28 +3,35 @@
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from medcss.errors import SiteError
-from medcss.io.names import fold
-from medcss.privacy.ledger import Action, Digest, Entry, Mention, Transfer, digest_of, extended
+from medcss.io.names import fold, listed
+from medcss.privacy.ledger import Action, Digest, Entry, Mention, Transfer, digest_of, extended, head
 from medcss.privacy.noise import Budget
 from medcss.privacy.schema import Fraction, StepRecord
 from medcss.privacy.tensors import sha256
+from medcss.privacy.vocabulary import is_anatomy
 from medcss.records import Record, explain
 
 FORMAT = 1
 INDEX, CONFIG, POLICY, LOCK, STEPS = "site.json", "config.toml", "policy.toml", ".lock", "steps"
 CHECKPOINT = "checkpoint.safetensors"
 MAX_INDEX_BYTES = 64 << 20
-RESTORE = "Restore it from a backup."
+RESTORE = (
+    f"Move the site's folder aside, and restore all of it from one backup. A {INDEX} alone will do only if it was"
+    " saved after the site's last add, import, export or remove."
+)
+ERASED = "erased_"
+"""Starts what stands in the place of an erased name. No folded name has an underscore."""
 
 Part = Literal["statistics", "weights", "noisy"]
-SWEEPABLE = re.compile(rf"{STEPS}/\d+-(statistics|weights|noisy)\.safetensors|({STEPS}/)?\.[0-9a-f]{{16}}\.part")
-"""Step files, and the drafts of `atomic_path`. No other file is ever deleted."""
+STEP_FILE = re.compile(rf"{STEPS}/(\d+)-(statistics|weights|noisy)\.safetensors")
+DRAFT = re.compile(rf"({STEPS}/)?\.[0-9a-f]{{16}}\.(part|next)")
 
 
 def part_file(number: int, part: Part) -> str:
@@ -55,7 +62,7 @@ class Index(Record):
     steps: tuple[StoredStep, ...] = ()
     next_step: NonNegativeInt = 0
     names: tuple[str, ...] = Field(default=(), max_length=0xFFFF)
-    """Every structure that the site has known, folded. Its output value is its place here, from 1."""
+    """Each structure, folded, or a placeholder once it is erased. Its output value is its place here, from 1."""
     evaluation: Evaluation | None = None
     ledger: tuple[Entry, ...] = ()
 
@@ -63,6 +70,17 @@ class Index(Record):
     def files(self) -> dict[str, str]:
         """The hash of each step file."""
         return {part_file(step.number, part): digest for step in self.steps for part, digest in step.hashes.items()}
+
+    @property
+    def unused_names(self) -> set[str]:
+        """Those that no step has, and that are not erased."""
+        used = {fold(name) for step in self.steps for name in step.record.names}
+        return {name for name in self.names if name not in used and not name.startswith(ERASED)}
+
+    @property
+    def draft(self) -> str:
+        """The file in which the index that follows this one waits, while its step files are written."""
+        return f".{digest_of([self.next_step, head(self.ledger)])[:16]}.next"
 
     def sources(self, step: StoredStep) -> list[StoredStep]:
         """The steps whose patients are behind `step`, itself included."""
@@ -79,7 +97,9 @@ class Index(Record):
     ) -> Self:
         hashes = {part: sha256(data) for part, data in parts.items()}
         step = StoredStep(number=self.next_step, record=record, imported=imported, hashes=hashes, budget=budget)
-        names = tuple(dict.fromkeys([*self.names, *(fold(name) for name in record.names if not step.public)]))
+        learned = [fold(name) for name in record.names if not step.public]
+        returning = {_fingerprint(name): name for name in learned}
+        names = tuple(dict.fromkeys([*(returning.get(name, name) for name in self.names), *learned]))
         return self.model_copy(update={"steps": (*self.steps, step), "next_step": step.number + 1, "names": names})
 
     def with_noise(self, number: int, noisy: bytes, budget: Budget) -> Self:
@@ -101,6 +121,18 @@ class Index(Record):
             index = index.with_scores({n: row for n, row in scores.dice.items() if n < min(numbers)}, scores.patients)
         return index.model_copy(update={"steps": tuple(step for step in self.steps if step.number not in numbers)})
 
+    def without_unused_names(self, configured: Collection[str]) -> Self:
+        """Each name that neither a step nor the config has gives way to a placeholder, which keeps its value taken.
+
+        Only plain anatomy, which identifies nobody, leaves a fingerprint by which it can get its value back.
+        """
+        erased = self.unused_names - {fold(name) for name in configured}
+        names = list(self.names)
+        for place, name in enumerate(names):
+            if name in erased:
+                names[place] = _fingerprint(name) if is_anatomy(name) else f"{ERASED}{place + 1}"
+        return self.model_copy(update={"names": tuple(names)})
+
     def logged(self, action: Action, steps: Sequence[Mention], transfer: Transfer | None = None) -> Self:
         return self.model_copy(update={"ledger": extended(self.ledger, action, steps, transfer)})
 
@@ -113,10 +145,42 @@ class Index(Record):
         return text
 
 
-def leftovers(site: Path, index: Index) -> list[str]:
-    """Files that medcss wrote and that `index` does not list: of erased steps, or of unfinished writes."""
-    names = {file.relative_to(site).as_posix() for file in (*site.glob("*"), *site.glob(f"{STEPS}/*"))}
-    return sorted(filter(SWEEPABLE.fullmatch, names - index.files.keys()))
+def _fingerprint(name: str) -> str:
+    return ERASED + sha256(name.encode())[:16]
+
+
+class Unlisted(NamedTuple):
+    """The files of a site that medcss wrote, and that its index does not list."""
+
+    leftovers: list[str]
+    """Of erased steps and unfinished writes, in the order in which to delete them. No other file is ever deleted."""
+    newer: list[str]
+    """Step files that a later index listed. They show that this one was put back from a backup."""
+
+    @classmethod
+    def of(cls, site: Path, index: Index) -> Self:
+        files = (*site.glob("*"), *site.glob(f"{STEPS}/*"))
+        names = sorted({file.relative_to(site).as_posix() for file in files} - index.files.keys())
+        unfinished: Collection[str] = ()
+        with suppress(FileNotFoundError, SiteError):
+            unfinished = _parse(site / index.draft)[0].files
+        present = {step.number for step in index.steps}
+        leftovers, newer = [], []
+        for match in filter(None, map(STEP_FILE.fullmatch, names)):
+            name, number = match[0], int(match[1])
+            if name in unfinished or (number < index.next_step and number not in present):
+                leftovers.append(name)
+            else:
+                newer.append(name)
+        return cls([*leftovers, *filter(DRAFT.fullmatch, names)], newer)
+
+
+def outdated(site: Path, newer: Sequence[str]) -> str:
+    """What to tell the user about `Unlisted.newer`."""
+    return (
+        f"{site / INDEX}: older than the files beside it, since it does not list {listed(newer)}. Put back the"
+        f" {INDEX} that does. If there is none, those files cannot be used: move them out of the site"
+    )
 
 
 def _sealed(content: Any) -> str:
@@ -126,8 +190,14 @@ def _sealed(content: Any) -> str:
 def inspect_index(site: Path) -> tuple[Index, bool]:
     """The index, and whether its file is to the letter what medcss wrote."""
     file = site / INDEX
+    if not file.is_file() and any(site.glob(f"{STEPS}/*.safetensors")):
+        raise SiteError(f"{file}: missing. {RESTORE}")
     if not file.is_file():
         raise SiteError(f"{site}: not a medcss site, since it has no {INDEX}. Check the path, or run `medcss init`.")
+    return _parse(file)
+
+
+def _parse(file: Path) -> tuple[Index, bool]:
     if file.stat().st_size > MAX_INDEX_BYTES:
         raise SiteError(f"{file}: damaged (larger than 64 MiB). {RESTORE}")
     try:

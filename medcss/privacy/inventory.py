@@ -10,7 +10,7 @@ import numpy as np
 from medcss.privacy.findings import Fault, TensorFinding
 from medcss.privacy.index import Part
 from medcss.privacy.schema import StepRecord
-from medcss.privacy.screening import identifiers_in, looks_like_image
+from medcss.privacy.screening import identifiers_in, identifiers_in_name, looks_like_image
 from medcss.privacy.tensors import Names, decode_statistics, decode_tensors, reason, sha256
 
 MAX_KERNEL_SIDE = 16
@@ -57,6 +57,15 @@ def take_inventory(
         faults += _malformations(where, data, known=set(tensors) <= set(meanings))
     faults += [("tensors", f"{where}: unknown tensor '{name}'") for name in sorted(set(tensors) - set(meanings))]
     return tuple(_finding(name, array, meanings.get(name, UNKNOWN)) for name, array in tensors.items()), faults
+
+
+def inspect_sent(
+    where: str, data: bytes, part: Part, sources: Sequence[StepRecord]
+) -> tuple[tuple[TensorFinding, ...], list[Fault]]:
+    """`take_inventory` of one step of a bundle, and the faults of its names. An export must pass this too."""
+    tensors, faults = take_inventory(where, data, part, sources)
+    kinds = dict.fromkeys(kind for name in sources[-1].free_text for kind in identifiers_in_name(name))
+    return tensors, faults + [("identifiers", f"{where}: a structure's name looks like {kind}") for kind in kinds]
 
 
 def _finding(name: str, array: np.ndarray, meaning: Meaning) -> TensorFinding:

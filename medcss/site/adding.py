@@ -11,6 +11,7 @@ from medcss.io.dataset import Dataset, read_dataset
 from medcss.io.names import listed
 from medcss.privacy.index import CHECKPOINT
 from medcss.privacy.schema import MAX_NAME_LENGTH
+from medcss.privacy.screening import screen_names
 from medcss.site.store import Step, Store
 
 
@@ -42,6 +43,7 @@ def add_step(
 
 
 def _refuse_conflicts(store: Store, dataset: Dataset) -> None:
+    screen_names(dataset.structures, "the data set")
     method = store.config.method
     for step in store.steps:
         if step.record.method != method and (step.record.cumulative or method not in FROZEN_METHODS):

@@ -9,7 +9,8 @@ from medcss.errors import BundleError, ConfigError, PolicyError, SiteError
 from medcss.io.atomic import atomic_path
 from medcss.memory.statistics import Statistics
 from medcss.privacy.bundle import is_bundle, pack
-from medcss.privacy.index import POLICY, Index, part_file
+from medcss.privacy.index import POLICY, Index, Part, StoredStep, part_file
+from medcss.privacy.inventory import inspect_sent
 from medcss.privacy.keys import Identity, key_file, own_identity, parse_key, short
 from medcss.privacy.ledger import Transfer, spent
 from medcss.privacy.manifest import ExactStep, NoisyStep
@@ -57,6 +58,8 @@ def export_bundle(
         index, noise = _draw_noise(store.index, steps, budget) if budget else (store.index, {})
         sent = [stored for stored in index.steps if stored.number not in withheld]
         contents = [_noisy(Step(store.path, s), noise) if public else _exact(Step(store.path, s)) for s in sent]
+        for stored, (_, statistics) in zip(sent, contents, strict=True):
+            _require_clean(store, stored, "noisy" if public else "statistics", statistics)
         data = pack(contents, identity, recipient)
         transfer = Transfer(bundle=sha256(data), sender=identity.public, recipient=recipient)
         mentions = [index.mention(stored, noisy=public) for stored in sent]
@@ -142,6 +145,16 @@ def _draw_noise(index: Index, steps: Sequence[Step], budget: Budget) -> tuple[In
             files[part_file(step.number, "noisy")] = noisy
             index = index.with_noise(step.number, noisy, budget)
     return index, files
+
+
+def _require_clean(store: Store, step: StoredStep, part: Part, data: bytes) -> None:
+    sources = [source.record for source in store.index.sources(step)]
+    _, faults = inspect_sent(f"step {step.number}", data, part, sources)
+    if faults:
+        raise PolicyError(
+            f"{store.path}: nothing was exported, since the bundle would fail the audit ({faults[-1][1]})."
+            f" Erase that step with `medcss remove --step {step.number}`, and add it again."
+        )
 
 
 def _exact(step: Step) -> tuple[ExactStep, bytes]:

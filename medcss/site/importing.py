@@ -16,6 +16,7 @@ from medcss.privacy.keys import find_identity, parse_key, short
 from medcss.privacy.ledger import Transfer
 from medcss.privacy.manifest import ExactStep
 from medcss.privacy.schema import StepRecord
+from medcss.privacy.screening import screen_names
 from medcss.privacy.tensors import encode_statistics, sha256
 from medcss.site.store import Step, Store
 
@@ -104,6 +105,7 @@ class Intake:
         record, data = _respelt(parcel, self._spellings(self.index.steps))
         if len(set(record.names)) < len(record.names):
             raise BundleError(f"{file}: this site's aliases make two of its structures one. Remove that alias.")
+        screen_names(record.free_text, file)
         part = parcel.part
         index = self.index.with_step(record, {part: data}, imported=True, budget=parcel.budget)
         step = index.steps[-1]

@@ -27,7 +27,10 @@ Names = str | Sequence[str] | None
 
 
 class Site:
-    """A folder that holds one hospital's segmenter. What a user can put right raises a `MedcssError`."""
+    """A folder that holds one hospital's segmenter. What a user can put right raises a `MedcssError`.
+
+    Each call sees the folder as it is then, with what other processes and edits of its config have changed.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -58,7 +61,7 @@ class Site:
         allowance = Allowance(minutes, iterations)
         from medcss.site.adding import add_step
 
-        step = add_step(self.store, Path(data), structures, allowance, seed, progress)
+        step = add_step(self._current(), Path(data), structures, allowance, seed, progress)
         return StepSummary.of(step) if step else None
 
     def predict(
@@ -75,14 +78,20 @@ class Site:
         from medcss.site.prediction import predict
 
         return predict(
-            self.store, Path(source), Path(output), format=format, separate=separate, overlay=overlay, progress=progress
+            self._current(),
+            Path(source),
+            Path(output),
+            format=format,
+            separate=separate,
+            overlay=overlay,
+            progress=progress,
         )
 
     def segment(self, image: Volume) -> Segmentation:
         """Segment a volume that is in memory, and write nothing."""
         from medcss.site.prediction import segment
 
-        return segment(self.store, image)
+        return segment(self._current(), image)
 
     def evaluate(
         self,
@@ -96,16 +105,16 @@ class Site:
         """Score the site on labelled scans. It keeps the mean Dice after each step for `status`."""
         from medcss.site.evaluation import evaluate
 
-        return evaluate(self.store, Path(data), structures, tolerance_mm, Path(csv) if csv else None, progress)
+        return evaluate(self._current(), Path(data), structures, tolerance_mm, Path(csv) if csv else None, progress)
 
     def status(self) -> Status:
-        return Status.of(self.store)
+        return Status.of(self._current())
 
     def remove(self, step: int, *, cascade: bool = False) -> Removal:
         """Erase a step. With `star` and `pmcd` the later steps must go too, and `cascade` agrees to that."""
         from medcss.site.removal import remove_step
 
-        return remove_step(self.store, step, cascade=cascade)
+        return remove_step(self._current(), step, cascade=cascade)
 
     def export(
         self, file: AnyPath, *, recipient: str | None = None, public: bool = False, epsilon: float | None = None
@@ -113,20 +122,24 @@ class Site:
         """Write a signed bundle of statistics: encrypted to `recipient` or to this user, or else `public` and noisy."""
         from medcss.site.exporting import export_bundle
 
-        return export_bundle(self.store, Path(file), recipient=recipient, public=public, epsilon=epsilon)
+        return export_bundle(self._current(), Path(file), recipient=recipient, public=public, epsilon=epsilon)
 
     def import_bundles(self, files: AnyPath | Sequence[AnyPath], *, sender: str | None = None) -> Import:
         """Add the steps of one bundle or several, signed by `sender`, by this user, or by a sender in the policy."""
         from medcss.site.importing import import_bundles
 
         paths = [Path(files)] if isinstance(files, str | PathLike) else [Path(file) for file in files]
-        return import_bundles(self.store, paths, sender=sender, encoder_hash=self._encoder_hash)
+        return import_bundles(self._current(), paths, sender=sender, encoder_hash=self._encoder_hash)
 
     def audit(self) -> Audit:
         """List and check everything in the site's folder, from the bytes on disk."""
         from medcss.privacy.audit import audit
 
         return audit(self.store.path)
+
+    def _current(self) -> Store:
+        self.store.refresh()
+        return self.store
 
     def _encoder_hash(self) -> str:
         from medcss.models.encoder import load_encoder

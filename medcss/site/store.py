@@ -1,5 +1,10 @@
-"""A site's folder. Step files are written first and `site.json` last, so a change happens wholly or not at all."""
+"""A site's folder. A change happens wholly or not at all.
 
+The next `site.json` is written as a draft, then the new step files, and then the draft is renamed. After a kill, the
+draft tells which step files belong to no step.
+"""
+
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from medcss.config import Config, load_config
 from medcss.errors import SiteError
-from medcss.io.atomic import atomic_path
+from medcss.io.atomic import atomic_path, make_folder, sync_folder
 from medcss.io.names import fold
 from medcss.memory.statistics import Statistics
 from medcss.privacy.index import (
@@ -25,13 +30,17 @@ from medcss.privacy.index import (
     Index,
     Part,
     StoredStep,
-    leftovers,
+    Unlisted,
+    outdated,
     part_file,
     read_index,
 )
 from medcss.privacy.policy import TEMPLATE, Policy
 from medcss.privacy.schema import StepRecord
+from medcss.privacy.screening import screen_names
 from medcss.privacy.tensors import decode_statistics, decode_tensors, encode_statistics, encode_tensors, reason, sha256
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -85,17 +94,22 @@ class Step:
 class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.index = read_index(path)
-        self.config = load_config(None, path / CONFIG)
         self._lock = FileLock(path / LOCK, timeout=0)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """See the site as it is now: another process, or the user's editor, may have changed it."""
+        self.index = read_index(self.path)
+        self.config = load_config(None, self.path / CONFIG)
 
     @classmethod
     def create(cls, path: Path, config: Config) -> Self:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise SiteError(f"{path}: exists and is not an empty folder. Name a new or empty one.")
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        screen_names(config.structures, "the config")
+        make_folder(path)
         try:
-            path.chmod(0o700)  # The folder may have existed.
+            path.chmod(0o700)
         except OSError as error:
             raise SiteError(
                 f"{path}: cannot be made private ({error.strerror}). Name a new folder inside it."
@@ -111,7 +125,11 @@ class Store:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        return cls(path)
+        store = cls(path)
+        newer = Unlisted.of(path, store.index).newer
+        if newer and read_index(path) == store.index:  # If it differs, another process has just added them.
+            log.warning("%s", outdated(path, newer))
+        return store
 
     @property
     def policy(self) -> Policy:
@@ -149,7 +167,8 @@ class Store:
         except OSError as error:
             raise self._unwritable(error) from None
         try:
-            self._settle()
+            if newer := self._settle():
+                raise SiteError(f"{outdated(self.path, newer)}. Until then, the site is not changed.")
             yield
         finally:
             self._lock.release()
@@ -170,32 +189,37 @@ class Store:
         return self.steps[-1]
 
     def record_evaluation(self, dice: dict[int, dict[str, float]], patients: int) -> None:
-        scored = {step.number for step in self.steps}
         with self.writing():
-            erased = scored - {step.number for step in self.steps}  # by another process, while this one scored
+            erased = dice.keys() - {step.number for step in self.steps}  # by another process, while this one scored
             rows = {number: row for number, row in dice.items() if all(number < gone for gone in erased)}
             self.commit(self.index.with_scores(rows, patients))
 
     def commit(self, index: Index, files: Mapping[str, bytes] | None = None) -> None:
         """Make `index` the site's state, with the step files that are new in it. Call it while `writing`."""
+        draft = self.path / self.index.draft
         try:
-            text = index.as_text()
+            text = index.without_unused_names(self.config.structures).as_text()
         except ValueError as error:
             raise SiteError(f"{self.path}: left as it was, since it cannot hold this ({reason(error)}).") from None
         try:
+            _write(draft, text.encode())
             for name, data in (files or {}).items():
                 _write(self.path / name, data)
-            _write(self.path / INDEX, text.encode())
+            draft.replace(self.path / INDEX)
+            sync_folder(self.path)
         except OSError as error:
             raise self._unwritable(error) from None
         finally:
             self._settle()
 
-    def _settle(self) -> None:
-        """Take the state from the disk, and delete the files that it does not list."""
+    def _settle(self) -> list[str]:
+        """Take the state from the disk, and delete the leftovers. Returns the step files that are newer than it."""
         self.index = read_index(self.path)
-        for name in leftovers(self.path, self.index):
-            (self.path / name).unlink()
+        leftovers, newer = Unlisted.of(self.path, self.index)
+        for file in (self.path / name for name in leftovers):
+            file.unlink()
+            sync_folder(file.parent)
+        return newer
 
     def _unwritable(self, error: OSError) -> SiteError:
         return SiteError(f"{self.path}: cannot be written ({error.strerror}). Check its permissions and free space.")

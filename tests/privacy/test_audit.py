@@ -72,6 +72,7 @@ def test_every_file_and_tensor_is_listed_with_its_patients(medcss, other):
         ("steps/7-weights.safetensors", encode_tensors({"x": SLICE}), {"files", "tensors", "images"}),
         ("steps/0-weights.safetensors", b"", {"hashes", "tensors"}),
         ("config.toml", b"# for Doe^Jane", {"identifiers"}),
+        ("config.toml", b'structures.GTV.aliases = ["GTV Smith 1234567"]', {"identifiers"}),
         ("config.toml", b"mehtod = 1", {"policy"}),
         ("policy.toml", b"# 1.2.840.113619.2.55.3", {"identifiers"}),
         ("policy.toml", b"\xff", {"policy"}),
@@ -125,13 +126,6 @@ def test_a_tensor_that_is_no_weight_fails_even_with_a_good_hash(other, name, arr
     other.store.add_step(record, statistics, weights | {name: array, "decoder.0.1.2.3.4.5.weight": noise})
     assert list(failures(other.store.path)) == [check]
     assert failures(other.store.path)[check].count("tensor '") == 1
-
-
-@pytest.mark.parametrize("name", ["Doe^Jane", "liver MRN 123456", "gtv_19640229", "ct.dcm", "liver 29.02.1964"])
-def test_an_identifier_in_a_name_fails_the_site_and_its_bundle(other, bundle, name):
-    other.store.add_step(*step(name))
-    other.export(bundle)
-    assert list(failures(other.store.path)) == list(failures(bundle)) == ["identifiers"]
 
 
 def test_an_entry_cut_from_the_ledger_breaks_the_chain(site, bundle):

@@ -8,7 +8,7 @@ from medcss.errors import SiteError
 from .synthetic import contents, site_with
 
 
-def test_nothing_of_the_step_is_left_but_its_name_and_ledger_lines(medcss, site, bundle):
+def test_nothing_of_the_step_is_left_but_its_ledger_lines(medcss, site, bundle):
     site.export(bundle, public=True)
     site.store.record_evaluation({0: {"liver": 0.9}, 1: {"liver": 0.9, "spleen": 0.654321}}, patients=5)
     kept = {name: data for name, data in contents(site.store.path / "steps").items() if name.startswith("0-")}
@@ -16,7 +16,7 @@ def test_nothing_of_the_step_is_left_but_its_name_and_ledger_lines(medcss, site,
     assert result == {"steps": [1], "structures": ["spleen"], "exported_to": ["public"]}
     assert contents(site.store.path / "steps") == kept
     index = (site.store.path / "site.json").read_text()
-    assert "0.654321" not in index and index.count("spleen") == 1
+    assert "0.654321" not in index and "spleen" not in index
     assert Site.open(site.store.path).store.evaluation.dice == {0: {"liver": 0.9}}
     assert site.audit().passed
 
