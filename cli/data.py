@@ -19,6 +19,12 @@ Structures = Annotated[
     str | None,
     typer.Option(metavar="A,B", help="Only these. For label maps without names, give values: liver=1,spleen=2."),
 ]
+Reviewed = Annotated[
+    bool,
+    typer.Option(
+        "--reviewed", help="Also take medcss's own labels: a person has checked these, and found nothing to change."
+    ),
+]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A config with aliases and colours.")]
 
 
@@ -27,13 +33,14 @@ def check(
     data: Data,
     structures: Structures = None,
     overlay: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw every case on one sheet.")] = None,
+    reviewed: Reviewed = False,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Read a whole data set, and list its cases and every problem in it."""
     from medcss.io.check import check
 
-    report = check(data, structures, styles=_styles(config), sheet=overlay)
+    report = check(data, structures, styles=_styles(config), sheet=overlay, reviewed=reviewed)
     if as_json:
         print_json(report)
     elif report.cases:

@@ -4,28 +4,12 @@ import numpy as np
 import torch
 
 from medcss.data.plan import View
+from medcss.io.hounsfield import SKIN_HU, Units, glance
 from medcss.io.volume import Volume
 
 AIR_HU = -1024.0
-SKIN_HU = -500.0
-FAT_HU = -50.0
 SOFT_TISSUE_HU = 40.0
 WINDOW_HU = 100.0
-GLANCE_VOXELS = 200_000
-
-
-def glance(channel: np.ndarray) -> np.ndarray:
-    """A regular sample of a volume that is enough for its percentiles."""
-    step = max(1, int((channel.size / GLANCE_VOXELS) ** (1 / 3)))
-    return channel[::step, ::step, ::step].astype(np.float32)
-
-
-def hounsfield_channels(image: Volume) -> tuple[int, ...]:
-    """The channels in Hounsfield units: those that show air as CT does, or fat if the scan is known to be CT."""
-    if image.modality not in ("CT", None) and len(image.array) == 1:
-        return ()
-    darkest = FAT_HU if image.modality == "CT" and len(image.array) == 1 else SKIN_HU
-    return tuple(c for c, channel in enumerate(image.array) if np.percentile(glance(channel), 0.5) < darkest)
 
 
 def mismatch(view: View, image: Volume) -> str | None:
@@ -34,10 +18,10 @@ def mismatch(view: View, image: Volume) -> str | None:
         return f"it takes {view.channels} channel(s), and the scan has {len(image.array)}"
     if image.modality and "OT" not in (image.modality, view.modality) and image.modality != view.modality:
         return f"it takes {view.modality}, and the scan is {image.modality}"
-    # A crop with no air in it shows no sign of being CT, other than its fat.
-    if any(image.array[c].min() > FAT_HU for c in view.hounsfield):
+    units = Units.of(image)
+    if units.lacks(view.hounsfield):
         return "it takes CT, and the scan is not in Hounsfield units"
-    if not view.hounsfield and view.modality != "CT" and hounsfield_channels(image):
+    if units.is_unexpected_ct(view.hounsfield, view.modality):
         return "the scan is CT, and it was not taught on CT"
     return None
 

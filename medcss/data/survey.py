@@ -11,9 +11,10 @@ from scipy import ndimage
 
 from medcss.config import PlanChoices
 from medcss.data.grid import Axes, world_axes
-from medcss.data.intensity import find_body, hounsfield_channels
+from medcss.data.intensity import find_body
 from medcss.data.plan import FEWEST_SLICES, Plan, View
 from medcss.io.boxes import bounding_box, sizes
+from medcss.io.hounsfield import hounsfield_channels
 from medcss.io.volume import Labels, Mask, Volume
 
 PIXEL_LADDER_MM = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)

@@ -3,11 +3,11 @@
 import torch
 from torch.nn import functional
 
-from medcss.data.intensity import hounsfield_channels
 from medcss.data.plan import View
 from medcss.data.scan import Scan
 from medcss.engine.backbone import Backbone
 from medcss.engine.windows import window_of
+from medcss.io.hounsfield import hounsfield_channels
 from medcss.io.volume import Labels, Mask, Volume
 from medcss.memory.prototype import Prototype
 

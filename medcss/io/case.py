@@ -32,6 +32,9 @@ class Annotation(Protocol):
 
     def read(self, image: Volume, names: Sequence[str]) -> Labels: ...
 
+    def is_unreviewed(self) -> bool:
+        """Whether medcss drew it, and nobody has changed or approved it since."""
+
 
 @dataclass(frozen=True, eq=False)
 class Unreadable:
@@ -42,6 +45,20 @@ class Unreadable:
     names: Sequence[str] = ()
 
     def read(self, image: Volume, names: Sequence[str]) -> Labels:
+        raise DataError(self.problem)
+
+    def is_unreviewed(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A scan that is known not to load. It spoils its own case, and no other."""
+
+    files: tuple[Path, ...]
+    problem: str
+
+    def load(self) -> Volume:
         raise DataError(self.problem)
 
 

@@ -9,6 +9,8 @@ from statistics import median
 from medcss.errors import DataError
 from medcss.io.ahead import read_ahead
 from medcss.io.dataset import Case, Dataset, read_dataset
+from medcss.io.guards import notice
+from medcss.io.hounsfield import Units
 from medcss.io.names import listed
 from medcss.io.style import Style
 from medcss.io.volume import Labels, Volume
@@ -63,9 +65,13 @@ def check(
     *,
     styles: Mapping[str, Style] = {},
     sheet: Path | None = None,
+    reviewed: bool = False,
 ) -> CheckReport:
-    """Check the data set at `path`. `sheet` names a PNG to draw, with one tile for each case."""
-    dataset = read_dataset(path, structures, styles=styles)
+    """Check the data set at `path`. `sheet` names a PNG to draw, with one tile for each case.
+
+    `reviewed` is as in `read_dataset`.
+    """
+    dataset = read_dataset(path, structures, styles=styles, reviewed=reviewed)
     if sheet is None:
         return check_dataset(dataset)
     from medcss.io.overlay import Sheet
@@ -81,6 +87,7 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
     patients = {name: n for n, name in enumerate(dict.fromkeys(case.patient for case in dataset.cases), start=1)}
     facts: list[CaseFacts] = []
     problems: list[str] = []
+    units: dict[str, Units] = {}
     unread: set[str] = set()
     for case, loading in read_ahead(dataset.cases, Case.load_image):
         try:
@@ -93,10 +100,11 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
             unread |= case.annotated
             continue
         facts.append(_facts(case, patients[case.patient], image, labels))
+        units[case.name] = Units.of(image)
         if visit:
             visit(case, image, labels)
     structures = tuple(_summarise(name, facts) for name in dataset.structures)
-    problems += _mixtures(facts)
+    problems += list(_mixtures(facts)) or _mixed_units(facts, units)
     problems += [
         f"'{structure.name}' has no labelled voxel in any case. Check its value, or leave it out of --structures."
         for structure in structures
@@ -125,3 +133,20 @@ def _mixtures(facts: Sequence[CaseFacts]) -> Iterator[str]:
     for kind, _ in counts[1:]:
         odd = listed(name for name in kinds if kinds[name] == kind)
         yield f"{odd}: {kind}, among {counts[0][1]} of {counts[0][0]}. Give each kind a data set of its own."
+
+
+def _mixed_units(facts: Sequence[CaseFacts], units: Mapping[str, Units]) -> Iterator[str]:
+    """Scans of one kind must also agree on which channels are in Hounsfield units."""
+    if not facts:
+        return
+    [(usual, _)] = Counter(own.hounsfield for own in units.values()).most_common(1)
+    modality, remedy = facts[0].modality, "Export these again, or give each kind a data set of its own."
+    lacking = [name for name, own in units.items() if own.lacks(usual)]
+    unexpected = [name for name, own in units.items() if own.is_unexpected_ct(usual, modality)]
+    if lacking:
+        yield f"{listed(lacking)}: not in Hounsfield units, among scans that are. {remedy}"
+    if unexpected:
+        yield f"{listed(unexpected)}: in Hounsfield units, among scans that are not. {remedy}"
+    if modality == "CT" and not usual:
+        others = listed(name for name, own in units.items() if not own.hounsfield)
+        notice(f"{others}: said to be CT, but not in Hounsfield units; each scan is scaled by its own values, like MR")

@@ -52,11 +52,12 @@ def convert(
     refuse_overwriting([output], [*chosen.files, *([labels] if labels else [])])
     image = chosen.load_image()
     values: dict[str, int] = {}
+    unreviewed = False
     if labels is None:
         array = image.array[0] if len(image.array) == 1 else np.moveaxis(image.array, 0, -1)
     else:
-        array, values = _label_map(chosen, image, labels, Selection.parse(structures), Spellings(styles))
-    write_nifti(output, array, image.affine, chosen)
+        array, values, unreviewed = _label_map(chosen, image, labels, Selection.parse(structures), Spellings(styles))
+    write_nifti(output, array, image.affine, chosen, unreviewed=unreviewed)
     files = (output, write_labels_json(values, output.parent)) if labels else (output,)
     return Conversion(chosen.name, image.modality, image.shape, tuple(image.spacing.round(4).tolist()), values, files)
 
@@ -73,7 +74,8 @@ def _choose(source: Path, cases: Sequence[Case], name: str | None, labels: Path 
 
 def _label_map(
     case: Case, image: Volume, path: Path, selection: Selection, spell: Spellings
-) -> tuple[np.ndarray, dict[str, int]]:
+) -> tuple[np.ndarray, dict[str, int], bool]:
+    """The label map, each structure's value in it, and whether the labels are medcss's own and unreviewed."""
     annotation = _file_annotation(path, image, selection) if suffix_of(path) else _drawn_on([case], path)[0][1]
     dataset = select(path, [replace(case, annotations=(annotation,))], selection, spell)
     masks = dataset.cases[0].load_labels(image, dataset.structures).masks
@@ -85,7 +87,7 @@ def _label_map(
     array = label_map(masks, values, image.shape)
     if np.count_nonzero(array) < sum(mask.voxels for mask in masks.values()):
         notice(f"{path}: structures overlap, and in the label map the smaller one wins; choose one to see it whole")
-    return array, values
+    return array, values, annotation.is_unreviewed()
 
 
 def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotation:
@@ -101,15 +103,21 @@ def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotat
 
 def _drawn_on(cases: Sequence[Case], path: Path) -> list[tuple[Case, Annotation]]:
     """The cases that an RTSTRUCT or SEG fits, each with its labels."""
-    from medcss.io.dicom.drawings import LABEL_CLASSES, read_drawing
+    from medcss.io.dicom.drawings import LABEL_CLASSES, read_drawings
     from medcss.io.dicom.frames import open_dataset, raw
     from medcss.io.dicom.series import DicomScan
 
     with reading(path, "RTSTRUCT or SEG"):
         if raw(dataset := open_dataset(path), "SOPClassUID") not in LABEL_CLASSES:
             raise DataError(f"{path}: holds no labels. Give an RTSTRUCT, a SEG, or a NIfTI, NRRD or MetaImage file.")
-        drawing = read_drawing(path, dataset)
+        drawings = read_drawings(path, dataset)
     scans = {case.scan: case for case in cases if isinstance(case.scan, DicomScan)}
-    if not (candidates := drawing.candidates(list(scans))):
+    matches = {drawing: drawing.candidates(list(scans)) for drawing in drawings}
+    if not drawings:
+        raise DataError(f"{path}: has no closed contour. Give a structure set in which something is drawn.")
+    if not any(matches.values()):
         raise DataError(f"{path}: was not drawn on this scan. Give the DICOM series that it refers to.")
-    return [(scans[scan], drawing.on(scan)) for scan in candidates]
+    for drawing in drawings:
+        if not matches[drawing]:
+            drawing.mention_unmatched()
+    return [(scans[scan], drawing.on(scan)) for drawing, candidates in matches.items() for scan in candidates]

@@ -11,6 +11,7 @@ from medcss.io.files import entries, suffix_of
 from medcss.io.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.guards import notice
 from medcss.io.names import Selection, Spellings, ValueTable, file_names, listed
+from medcss.io.review import without_unreviewed
 from medcss.io.style import Style
 
 __all__ = ["Case", "Dataset", "find_scans", "read_dataset"]
@@ -29,14 +30,20 @@ def read_dataset(
     *,
     styles: Mapping[str, Style] = {},
     known: Sequence[str] = (),
+    reviewed: bool = False,
 ) -> Dataset:
-    """The cases at `path` in which any of `structures` is annotated. No voxel is read.
+    """The cases at `path` in which any of `structures` is annotated. No scan's voxels are read.
 
     A name that matches one in `known` or in `styles`, after folding or through an alias, takes that spelling.
+    Labels that medcss drew, and that nobody has changed or approved since, are left out. `reviewed` takes them too:
+    it says that a person has checked them, and found nothing to change.
     """
     selection = Selection.parse(structures)
     cases = _discover(Path(path), selection.values, all_scans=False)
-    return select(Path(path), cases, selection, Spellings(styles, known))
+    spell = Spellings(styles, known)
+    if not reviewed:
+        cases = without_unreviewed(Path(path), cases, tuple(map(spell, selection.names)), spell)
+    return select(Path(path), cases, selection, spell)
 
 
 def find_scans(path: str | Path) -> tuple[Case, ...]:

@@ -10,11 +10,11 @@ from medcss.errors import DataError
 from medcss.io import metaimage, nifti, nrrd
 from medcss.io.grid import place
 from medcss.io.guards import check_affine, notice, reading, sized
+from medcss.io.hounsfield import AIR_HU
 from medcss.io.volume import Volume
 
 SUFFIX = re.compile(r"(\.nii|\.nii\.gz|(\.seg)?\.nrrd|\.mha)$", re.IGNORECASE)
 MAX_UNDECLARED_CHANNELS = 8
-AIR_HU = -1000
 
 
 def suffix_of(path: Path) -> str:

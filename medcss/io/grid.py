@@ -17,6 +17,22 @@ LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 ROUNDING_MM = 0.1
 """Positions that are this close are the same position, written with fewer digits."""
 
+MM_PER_UNIT = {
+    **dict.fromkeys(("", "?", "mm", "millimeter", "millimetre"), 1.0),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
+    **dict.fromkeys(("um", "μm", "micron", "micrometer", "micrometre"), 0.001),
+}
+
+
+def mm_per_unit(where: Path, unit: str) -> float:
+    """The length of a unit that a header names in words. One that it leaves blank is a millimetre."""
+    key = unit.strip().casefold()
+    key = key.removesuffix("s") if len(key) > len("ms") else key
+    if key not in MM_PER_UNIT:
+        raise DataError(f"{where}: measures its voxels in '{unit[:20]}'. Export it in m, cm, mm or µm.")
+    return MM_PER_UNIT[key]
+
 
 def transform(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ affine[:3, :3].T + affine[:3, 3]

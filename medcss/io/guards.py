@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError, MedcssError
+from medcss.io.library_warnings import hiding_warnings
 
 MAX_VOXELS = 1 << 31
 MAX_DEFLATE_RATIO = 1032
@@ -21,10 +21,6 @@ MIN_SQUARENESS = 0.1
 log = logging.getLogger("medcss.io")
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _silent: ContextVar[bool] = ContextVar("silent", default=False)
-
-# These libraries warn of every harmless departure from the standard, and quote the value: a patient's name, say.
-logging.getLogger("highdicom").addHandler(logging.NullHandler())
-warnings.filterwarnings("ignore", module=r"pydicom\.|highdicom\.")
 
 
 def notice(message: str) -> None:
@@ -60,9 +56,10 @@ def without_notices() -> Iterator[None]:
 
 @contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
-    """Turn whatever a parser raises on a bad file into an error that names the file."""
+    """Turn whatever a parser raises on a bad file into an error that names the file, and hide its warnings."""
     try:
-        yield
+        with hiding_warnings():
+            yield
     except MedcssError:
         raise
     except FileNotFoundError:

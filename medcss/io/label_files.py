@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError
-from medcss.io import nrrd
+from medcss.io import nifti, nrrd
 from medcss.io.boxes import Box, hull
-from medcss.io.files import read_volume, suffix_of
+from medcss.io.files import is_nifti, read_volume, suffix_of
 from medcss.io.grid import Placement, mask_at, place
 from medcss.io.guards import notice, sized
 from medcss.io.names import ValueTable, fold, listed
@@ -88,10 +88,19 @@ def _whole_numbers(path: Path, array: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class LabelMap:
+class LabelFile:
+    path: Path
+
+    def is_unreviewed(self) -> bool:
+        if is_nifti(self.path):
+            return nifti.is_unreviewed(self.path)
+        return suffix_of(self.path).endswith(".nrrd") and nrrd.is_unreviewed(self.path)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap(LabelFile):
     """One number for each voxel, whose meaning is given elsewhere."""
 
-    path: Path
     values: ValueTable
     ignore: tuple[int, ...] = ()
     declared: frozenset[int] | None = None
@@ -110,10 +119,9 @@ class LabelMap:
 
 
 @dataclass(frozen=True, eq=False)
-class MaskFile:
+class MaskFile(LabelFile):
     """One structure in a file of its own."""
 
-    path: Path
     names: Sequence[str]
 
     def read(self, image: Volume, names: Sequence[str]) -> Labels:
@@ -124,10 +132,9 @@ class MaskFile:
 
 
 @dataclass(frozen=True, eq=False)
-class SlicerSegments:
+class SlicerSegments(LabelFile):
     """Named segments, on as many layers as their overlaps need."""
 
-    path: Path
     segments: Sequence[nrrd.Segment]
 
     @property

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from medcss.errors import DataError
-from medcss.io.grid import LPS, affine_of
+from medcss.io.grid import LPS, affine_of, mm_per_unit
 from medcss.io.guards import check_stored, reading
 
 MAX_HEADER_LINES, MAX_LINE_BYTES = 4096, 1 << 16
@@ -54,4 +54,6 @@ def _affine(path: Path, header: dict[str, str], dimensions: int) -> np.ndarray:
     if dimensions < 3 or not all(key in header for key in keys):
         raise DataError(f"{path}: does not say how it lies in the patient. Export it as a volume with its geometry.")
     directions, spacing, origin = (np.array(header[key].split(), float) for key in keys)
-    return LPS @ affine_of(directions.reshape(dimensions, dimensions)[:3, :3] * spacing[:3, None], origin[:3])
+    scale = mm_per_unit(path, header.get("DistanceUnits", ""))
+    axes = directions.reshape(dimensions, dimensions)[:3, :3] * spacing[:3, None]
+    return LPS @ affine_of(scale * axes, scale * origin[:3])

@@ -10,8 +10,9 @@ from nibabel.spatialimages import HeaderDataError
 
 from medcss.errors import DataError
 from medcss.io.atomic import atomic_path
+from medcss.io.checksum import STAMP, stamp_of_voxels
 from medcss.io.grid import ROUNDING_MM, corner_shift
-from medcss.io.guards import check_stored, notice, reading
+from medcss.io.guards import check_stored, notice, reading, sized
 
 GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -65,11 +66,27 @@ def _affine(path: Path, header: Nifti1Header) -> np.ndarray:
     """The sform where there is one, else the qform."""
     scale = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])
     sform, qform = header.get_sform() if header["sform_code"] > 0 else None, _qform(header)
+    if sform is not None:
+        sform = _with_spacing(path, sform, qform, header["pixdim"][1:4])
     if sform is not None and qform is not None:
         _compare_forms(path, scale @ sform, scale @ qform, (*header.get_data_shape(), 1, 1))
     if (form := qform if sform is None else sform) is None:
         raise DataError(f"{path}: has neither sform nor qform, so left and right are unknown. Convert it again.")
     return scale @ form
+
+
+def _with_spacing(path: Path, sform: np.ndarray, qform: np.ndarray | None, pixdim: np.ndarray) -> np.ndarray:
+    """Some converters put only the directions in the sform, and the voxel size only in pixdim."""
+    edges, stated = np.linalg.norm(sform[:3, :3], axis=0), np.abs(pixdim.astype(float))
+    if not (stated > 0).all() or np.allclose(stated, edges, rtol=0.01) or np.allclose(stated, 1):
+        return sform
+    sizes = f"voxels of {sized(edges.round(3).tolist())}, and pixdim says {sized(stated.round(3).tolist())}"
+    if np.allclose(edges, 1, atol=1e-3):
+        notice(f"{path}: its sform has {sizes}; the size in pixdim is used")
+        return sform * [*stated, 1]
+    if qform is None:  # which holds pixdim, and is compared with the sform anyway
+        notice(f"{path}: its sform has {sizes}; the sform is used")
+    return sform
 
 
 def _qform(header: Nifti1Header) -> np.ndarray | None:
@@ -94,7 +111,15 @@ def _compare_forms(path: Path, sform: np.ndarray, qform: np.ndarray, shape: tupl
         notice(f"{path}: qform and sform differ by up to {distance:.1f} mm; the sform is used")
 
 
-def write(path: Path, array: np.ndarray, affine: np.ndarray, *, like: Nifti1Header | None = None) -> None:
+def is_unreviewed(path: Path) -> bool:
+    """Whether the file holds a result of medcss, with the voxels that it was written with."""
+    stamp = read_header(path)["intent_name"].item().decode("latin-1")
+    return bool(STAMP.fullmatch(stamp)) and stamp == stamp_of_voxels(read(path)[0])
+
+
+def write(
+    path: Path, array: np.ndarray, affine: np.ndarray, *, like: Nifti1Header | None = None, unreviewed: bool = False
+) -> None:
     """Write (i, j, k, ...) voxels. `like` gives its geometry bit for bit, and nothing else of its header."""
     header = Nifti1Header() if like is None else type(like)()
     same_size = like is not None and np.prod(like.get_data_shape()) == array.size
@@ -102,6 +127,8 @@ def write(path: Path, array: np.ndarray, affine: np.ndarray, *, like: Nifti1Head
     header.set_data_dtype(array.dtype)
     header.set_data_offset(header.single_vox_offset)
     header.set_slope_inter(1, 0)
+    if unreviewed:
+        header["intent_name"] = stamp_of_voxels(array).encode()
     if like is None:
         _set_geometry(header, affine)
     else:

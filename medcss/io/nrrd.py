@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,16 @@ import numpy as np
 
 from medcss.errors import DataError
 from medcss.io.atomic import atomic_path
-from medcss.io.grid import LPS, affine_of
+from medcss.io.checksum import stamp_of_voxels
+from medcss.io.grid import LPS, affine_of, mm_per_unit
 from medcss.io.guards import check_stored, reading
+from medcss.io.names import fold
 from medcss.io.style import Style, colour_of
 from medcss.io.volume import Mask, Segmentation
 
 MAX_HEADER_BYTES = 1 << 22
+STAMP_KEY = "medcss_unreviewed"
+NOT_STARTED = "Segmentation.Status:notstarted"
 TO_RAS = {
     **dict.fromkeys(("ras", "right-anterior-superior"), np.eye(4)),
     **dict.fromkeys(("las", "left-anterior-superior"), np.diag([-1.0, 1, 1, 1])),
@@ -30,6 +34,8 @@ class Segment:
     name: str
     layer: int
     value: int
+    started: bool = True
+    """False if Slicer's status says that nobody has worked on it. It says so of imported segments too."""
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -53,7 +59,8 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
         if to_ras is None or not {"space directions", "space origin"} <= set(header):
             raise DataError(f"{path}: does not say how it lies in the patient. Export it with its geometry.")
         spatial = np.flatnonzero(~np.isnan(header["space directions"]).all(axis=1))
-        affine = to_ras @ affine_of(header["space directions"][spatial], header["space origin"])
+        scale = [mm_per_unit(path, unit) for unit in header.get("space units") or ["mm"] * 3]
+        affine = to_ras @ np.diag([*scale, 1]) @ affine_of(header["space directions"][spatial], header["space origin"])
         file.seek(start)
         return np.moveaxis(nrrd.read_data(header, file, str(path)), spatial, (0, 1, 2)), affine
 
@@ -65,21 +72,40 @@ def read_segments(path: Path) -> list[Segment]:
         keys = [key.removesuffix("Name") for key in header if re.fullmatch(r"Segment\d+_Name", key)]
         # Before Slicer 4.11, each segment had a layer of its own, with the value 1.
         return [
-            Segment(header[f"{key}Name"], int(header.get(f"{key}Layer", n)), int(header.get(f"{key}LabelValue", 1)))
+            Segment(
+                header[f"{key}Name"],
+                int(header.get(f"{key}Layer", n)),
+                int(header.get(f"{key}LabelValue", 1)),
+                NOT_STARTED not in header.get(f"{key}Tags", "").split("|"),
+            )
             for n, key in enumerate(keys)
         ]
+
+
+def is_unreviewed(path: Path) -> bool:
+    """Whether the file holds a result of medcss, with the voxels and names that it was written with."""
+    with reading(path, "NRRD"):
+        stamp = _read_header(path)[0].get(STAMP_KEY)
+    return stamp is not None and stamp == _stamp(read(path)[0], read_segments(path))
+
+
+def _stamp(array: np.ndarray, segments: Sequence[Segment]) -> str:
+    return stamp_of_voxels(array, sorted(f"{fold(s.name)} {s.layer} {s.value}" for s in segments))
 
 
 def write(path: Path, segmentation: Segmentation, styles: Mapping[str, Style]) -> None:
     """Write a .seg.nrrd. Structures that overlap go on separate layers, so that each stays whole."""
     layers = [np.zeros(segmentation.image.shape, segmentation.label_map.dtype, order="F")]
     fields: dict[str, object] = {}
+    segments = []
     for number, (name, mask) in enumerate(segmentation.masks.items()):
         value = segmentation.values[name]
         segment = Segment(name, _paint(layers, mask, value), value)
+        segments.append(segment)
         described = _describe(segment, mask, styles.get(name, Style()))
         fields |= {f"Segment{number}_{key}": text for key, text in described.items()}
     array = layers[0] if len(layers) == 1 else np.stack([layer.T for layer in layers], axis=-1).T
+    fields[STAMP_KEY] = _stamp(array if len(layers) == 1 else np.moveaxis(array, 0, -1), segments)
     # The header is written here because pynrrd writes only ASCII, and Slicer's names are UTF-8.
     lines = [*_geometry(array, LPS @ segmentation.image.affine), *(f"{key}:={text}" for key, text in fields.items())]
     with atomic_path(path) as draft:

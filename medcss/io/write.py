@@ -64,7 +64,7 @@ def write_segmentation(
     if format == "nifti":
         masks = (label_map({name: mask}, {name: 1}, mask.shape) for name, mask in segmentation.masks.items())
         for path, array in zip(paths, masks if separate else [segmentation.label_map], strict=True):
-            write_nifti(path, array, segmentation.image.affine, case)
+            write_nifti(path, array, segmentation.image.affine, case, unreviewed=True)
     elif format == "nrrd":
         nrrd.write(paths[0], segmentation, styles)
     else:
@@ -85,7 +85,7 @@ def _write_dicom(
     with reading(stack.frames[0].path, f"a source that a {format.upper()} can refer to"):
         dataset = build(results.structures_of(segmentation, stack, styles), stack)
     with atomic_path(path) as draft:
-        dataset.save_as(draft, enforce_file_format=True)
+        results.save(dataset, draft)
 
 
 def discard_segmentation(
@@ -96,11 +96,11 @@ def discard_segmentation(
         path.unlink(missing_ok=True)
 
 
-def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case) -> None:
+def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case, *, unreviewed: bool = False) -> None:
     """Write voxels on the grid of `case`, with the very geometry fields of its file if that is NIfTI."""
     source = case.scan.files[0]
     like = nifti.read_header(source) if isinstance(case.scan, FileScan) and is_nifti(source) else None
-    nifti.write(path, array, affine, like=like)
+    nifti.write(path, array, affine, like=like, unreviewed=unreviewed)
 
 
 def write_labels_json(values: Mapping[str, int], folder: Path) -> Path:

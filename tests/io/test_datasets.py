@@ -215,3 +215,13 @@ medcss.io.check.check(sys.argv[1])
 assert not {"torch", "monai", "highdicom", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, write_datalist(tmp_path)], check=True)
+
+
+@pytest.mark.parametrize("modality", [{"0": "CT"}, {}])
+def test_check_refuses_a_scan_that_is_not_in_the_units_of_the_others(modality, image, medcss, tmp_path):
+    path = write_datalist(tmp_path, 3, modality=modality)
+    save(tmp_path / "scans/c1.nii.gz", image.array[0] + 1024, image.affine)
+    assert medcss("check", path, code=1).err.startswith("error: c1: not in Hounsfield units")
+    save(tmp_path / "scans/c2.nii.gz", image.array[0] + 1024, image.affine)
+    said = "note: c1, c2: said to be CT, but not in Hounsfield" if modality else "error: c0: in Hounsfield units"
+    assert medcss("check", path, code=0 if modality else 1).err.startswith(said)

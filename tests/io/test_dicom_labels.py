@@ -3,12 +3,23 @@
 import highdicom as hd
 import numpy as np
 import pytest
+from pydicom import dcmread
 from pydicom.sr.coding import Code
 
 from medcss.errors import DataError
 from medcss.io.dataset import read_dataset
 from medcss.io.style import Style
-from tests.io.export import ct_slices, make_uid, row_contours, save, save_all, structure_set, to_patient, write_export
+from tests.io.export import (
+    ct_slices,
+    edit,
+    make_uid,
+    row_contours,
+    save,
+    save_all,
+    structure_set,
+    to_patient,
+    write_export,
+)
 from tests.io.phantom import SHAPE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -140,3 +151,108 @@ def test_a_seg_that_is_cropped_and_flipped_is_aligned(slices, image, masks, tmp_
     whole = hd.Volume(masks["organ"], lps, "PATIENT", frame_of_reference_uid=slices[0].FrameOfReferenceUID)
     write_seg(tmp_path / "SEG", slices, whole[12:, 9:0:-1].permute_spatial_axes([2, 0, 1]), "BINARY", ["organ"])
     assert np.array_equal(read_masks(tmp_path)["organ"], masks["organ"])
+
+
+def on_slice(*regions):
+    """A mask on the third slice, from (low, high, inside) squares that are painted in turn."""
+    mask = np.zeros(SHAPE, bool)
+    for low, high, inside in regions:
+        mask[low : high + 1, low : high + 1, 2] = inside
+    return mask
+
+
+CONTOURS = {
+    "through centres": ([square(2, 11)], on_slice((2, 11, 1))),
+    "a hole through centres": ([square(2, 11), square(4, 8)], on_slice((2, 11, 1), (5, 7, 0))),
+    "a ring of one pixel": (
+        [square(2, 4), [(3, 2, 2), (4, 3, 2), (3, 4, 2), (2, 3, 2)]],
+        on_slice((2, 4, 1), (3, 3, 0)),
+    ),
+    "a point and a line": ([[(1, 1, 2)], [(4, 4, 2), (6, 6, 2)]], on_slice(*((n, n, 1) for n in (1, 4, 5, 6)))),
+    "crossing": ([square(0.5, 6.5), square(3.5, 9.5)], on_slice((1, 6, 1), (4, 9, 1))),
+    "repeated backwards": ([square(0.5, 6.5), square(0.5, 6.5)[::-1]], on_slice((1, 6, 1))),
+    "repeated with rounding": ([square(0.5, 6.5), square(0.51, 6.49)], on_slice((1, 6, 1))),
+    "a repeated ring": (
+        [square(0.5, 9.5), square(3.5, 6.5), square(3.5, 6.5)[::-1], square(0.5, 9.5)[::-1]],
+        on_slice((1, 9, 1), (4, 6, 0)),
+    ),
+    "crossing a ring": (
+        [square(0.5, 9.5), square(2.5, 7.5), square(5.5, 12.5)],
+        on_slice((1, 9, 1), (3, 7, 0), (6, 12, 1)),
+    ),
+    "a hole in two that cross": (
+        [square(0.5, 8.5), square(3.5, 12.5), square(5.5, 6.5)],
+        on_slice((1, 8, 1), (4, 12, 1), (6, 6, 0)),
+    ),
+}
+
+
+def test_paths_belong_to_the_roi_and_only_a_contour_inside_another_is_a_hole(slices, image, tmp_path):
+    draw(tmp_path, slices, image, **{name: polygons for name, (polygons, _) in CONTOURS.items()})
+    masks = read_masks(tmp_path)
+    assert [name for name, (_, expected) in CONTOURS.items() if not np.array_equal(masks[name], expected)] == []
+
+
+def test_each_type_of_contour_is_read_as_it_says_or_named(slices, image, tmp_path, caplog):
+    crossing = [square(0.5, 6.5), square(3.5, 9.5)]
+    rois = {
+        "interpolated": (crossing, ["CLOSED_PLANAR", "INTERPOLATED_PLANAR"]),
+        "xor": (crossing, ["CLOSEDPLANAR_XOR"] * 2),
+        "closed by its points": ([[*crossing[0], crossing[0][0]]], ["OPEN_PLANAR"]),
+        "half open": (crossing, ["CLOSED_PLANAR", "OPEN_PLANAR"]),
+        "wire": (crossing[:1], ["OPEN_NONPLANAR"]),
+        "marker": ([[(1, 1, 2)]], ["POINT"]),
+    }
+    dataset = dcmread(draw(tmp_path, slices, image, **{name: polygons for name, (polygons, _) in rois.items()}))
+    for roi, (_, kinds) in zip(dataset.ROIContourSequence, rois.values(), strict=True):
+        for contour, kind in zip(roi.ContourSequence, kinds, strict=True):
+            contour.ContourGeometricType = kind
+    save(tmp_path / "RS", dataset)
+    caplog.clear()
+    voxels = {name: mask.sum() for name, mask in read_masks(tmp_path).items()}
+    assert voxels == {"interpolated": 63, "xor": 54, "closed by its points": 36, "half open": 36}
+    [message] = caplog.messages
+    assert message.endswith("in 'half open' (OPEN_PLANAR), 'wire' (OPEN_NONPLANAR)")
+
+
+def test_contours_beside_the_scan_are_cut_with_a_notice_or_refused(slices, image, tmp_path, convert, refusal):
+    array, _, notices = convert(tmp_path, "--labels", draw(tmp_path, slices, image, box=[square(-4.5, 2.5)]))
+    assert (array.sum(), "'box' goes on beyond the side" in notices) == (9, True)
+    assert "wholly outside" in refusal(tmp_path, "--labels", draw(tmp_path, slices, image, box=[square(40, 50)]))
+
+
+def test_a_contour_between_the_centres_is_named(slices, image, tmp_path, convert):
+    assert "too small" in convert(tmp_path, "--labels", draw(tmp_path, slices, image, dot=[square(1.2, 1.8)]))[2]
+
+
+def test_each_roi_goes_to_the_series_in_its_own_frame_of_reference(slices, image, tmp_path, convert, caplog):
+    other = ct_slices(image, series=3)
+    for dataset in other:
+        dataset.FrameOfReferenceUID = make_uid("another frame")
+    path = draw(tmp_path, slices, image, liver=[square(1, 5)], tumour=[square(7, 9)])
+    edit(
+        path,
+        lambda rt: rt.StructureSetROISequence[1].update({"ReferencedFrameOfReferenceUID": make_uid("another frame")}),
+    )
+    assert list(read_masks(tmp_path)) == ["liver"]
+    assert "'tumour' left out" in caplog.text
+    array, _, notices = convert(tmp_path / "CT", "--labels", path)
+    assert (array.sum(), "'tumour' left out" in notices) == (25, True)
+    save_all(tmp_path / "other", other)
+    assert [case.structures for case in read_dataset(tmp_path).cases] == [("liver",), ("tumour",)]
+
+
+def test_a_frame_of_reference_that_contradicts_the_series_is_named(slices, image, tmp_path, caplog):
+    path = draw(tmp_path, slices, image, liver=[square(1, 5)])
+    edit(path, lambda rt: rt.StructureSetROISequence[0].update({"ReferencedFrameOfReferenceUID": make_uid("old")}))
+    assert read_masks(tmp_path)["liver"].sum() == 25
+    assert "another frame of reference" in caplog.text
+
+
+def test_a_seg_that_is_wider_than_the_scan_is_cut_with_a_notice(slices, image, masks, tmp_path, caplog):
+    lps = np.diag([-1.0, -1, 1, 1]) @ image.affine
+    wider = np.pad(masks["organ"], ((0, 2), (0, 0), (0, 0)), mode="edge")
+    volume = hd.Volume(wider, lps, "PATIENT", frame_of_reference_uid=slices[0].FrameOfReferenceUID)
+    write_seg(tmp_path / "SEG", slices, volume.permute_spatial_axes([2, 1, 0]), "BINARY", ["organ"])
+    assert np.array_equal(read_masks(tmp_path)["organ"], masks["organ"])
+    assert "beyond the side" in caplog.text

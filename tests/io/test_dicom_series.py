@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -162,3 +164,92 @@ def test_one_bad_series_spoils_no_other(slices, image, folder):
     (folder / "bad/IM0003").unlink()
     bad, good = find_scans(folder)
     assert (bad.name, good.load_image().shape) == ("_P2_CT2", image.shape)
+
+
+def moved(slices, image, depths, **changes):
+    positions = (decimals(to_patient(image.affine, (0, 0, k))) for k in depths)
+    return [
+        another(s, ImagePositionPatient=position, **changes) for s, position in zip(slices, positions, strict=False)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tags", "keyword", "depths", "sizes"),
+    [
+        ({}, "AcquisitionNumber", np.arange(7) + 0.5, [7, 7]),
+        ({}, "AcquisitionNumber", [2.3, 3.3, 4.3], [7, 3]),
+        ({}, "AcquisitionNumber", [2, 3, 4], [7, 3]),
+        ({"Modality": "MR"}, "AcquisitionNumber", np.arange(7) + 0.5, [7, 7]),
+        ({"Modality": "MR", "SliceThickness": 1.25}, "EchoTime", np.arange(7) + 0.5, [7, 7]),
+        ({"Modality": "MR", "SliceThickness": 1.25}, "AcquisitionNumber", np.arange(7) + 0.5, [14]),
+        ({}, "AcquisitionNumber", range(7, 14), [14]),
+    ],
+)
+def test_scans_of_one_region_are_apart_and_parts_of_one_scan_together(
+    tags, keyword, depths, sizes, slices, image, folder
+):
+    first = moved(slices, image, range(7), **tags, **{keyword: 1})
+    second = moved(slices, image, depths, **tags, **{keyword: 2}, InstanceNumber=20)
+    assert [case.load_image().shape[2] for case in find_scans(save_all(folder, first + second))] == sizes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "tags", "read"),
+    [
+        (np.uint16, 63536, {0x00280120: ("US", 63536)}, -1000),
+        (np.uint16, 63536, {0x00280120: ("SS", -2000)}, -1000),
+        (np.int16, -2000, {0x00280120: ("US", 63536)}, -1000),
+        (np.int16, 30005, {0x00280120: ("SS", 30010), 0x00280121: ("SS", 30000)}, -1000),
+        (np.int16, -2000, {0x00280120: ("SS", -2000), 0x00080060: ("CS", "MR"), 0x00281052: ("DS", 0)}, 0),
+        (np.int16, 60, {0x00280120: ("SS", 60)}, -964),
+    ],
+)
+def test_padding_is_background_unless_it_is_among_the_scans_values(dtype, stored, tags, read, slices, folder, convert):
+    for dataset in slices:
+        pixels = dataset.pixel_array.astype(dtype)
+        pixels[-2:, -3:] = stored
+        set_pixels(dataset, pixels)
+        for tag, (vr, value) in tags.items():
+            dataset.add_new(tag, vr, value)
+    expected = np.stack([s.pixel_array.T.astype(int) + int(s.RescaleIntercept) for s in slices], axis=-1)
+    expected[-3:, -2:] = read
+    assert np.array_equal(convert(save_all(folder, slices))[0], expected)
+
+
+@pytest.mark.parametrize("lacking", [range(7), [4]])
+def test_ct_without_an_intercept_is_refused(lacking, slices, folder, refusal):
+    for n in lacking:
+        del slices[n].RescaleIntercept
+    assert f"IM{lacking[0]:04}: has no RescaleIntercept, so its values are not Hounsfield" in refusal(
+        save_all(folder, slices)
+    )
+
+
+def test_ct_that_is_stored_in_hounsfield_units_needs_no_intercept(slices, image, folder, convert):
+    for k, dataset in enumerate(slices):
+        set_pixels(dataset, image.array[0, ..., k].T)
+        del dataset.RescaleIntercept
+    assert np.array_equal(convert(save_all(folder, slices))[0], image.array[0])
+
+
+@pytest.mark.filterwarnings("ignore:The value length")
+def test_only_warnings_of_medcss_own_reading_are_hidden(slices, folder):
+    script = """
+import logging, sys, threading, warnings
+import pydicom
+import medcss.io.guards
+from medcss.io.ahead import read_ahead
+from medcss.io.dataset import find_scans
+logging.basicConfig()
+for cases, loading in read_ahead([sys.argv[1]] * 4, lambda path: find_scans(path)[0].load_image(), threads=2):
+    loading.result()
+print("own reading is over", file=sys.stderr)
+with medcss.io.guards.reading(None, ""):
+    other = threading.Thread(target=lambda: pydicom.dcmread(sys.argv[1] + "/IM0000").PatientID)
+    other.start()
+    other.join()
+"""
+    save_all(folder, [another(dataset, PatientID="Doe" * 30) for dataset in slices])
+    said = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True).stderr
+    own, others = said.split("own reading is over")
+    assert (own, "UserWarning: The value length" in others, "WARNING:pydicom" in others) == ("", True, True)

@@ -129,7 +129,7 @@ def test_every_format_is_recognised_with_one_notice_also_by_a_structure_not_aske
                 tmp_path / f"labels/{patient}.{'nii' if format == 'nifti' else format}", numbered(masks), AFFINE
             )
             path.with_name("labels.json").write_text(json.dumps({"liver": 1, "node": 2}))
-    for case in read_dataset(tmp_path, "node").cases:
+    for case in read_dataset(tmp_path, "node", reviewed=True).cases:
         [(name, skipped)] = case.load_labels(image, ["node"]).skipped.items()
         assert (name, np.flatnonzero(skipped.unlabelled).tolist()) == ("node", [16, 17, 18, 19, 21, 22, 23, 24])
     assert ["'node' drawn on only some slices" in message for message in caplog.messages] == [True]

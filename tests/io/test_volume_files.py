@@ -9,7 +9,7 @@ import nrrd
 import numpy as np
 import pytest
 
-from medcss.io.dataset import read_dataset
+from medcss.io.dataset import find_scans, read_dataset
 from tests.io.phantom import AXIS_ORDERS, FLIP_XY, assert_same_in_patient, numbered, reorder, save, write_datalist
 
 
@@ -195,3 +195,40 @@ def test_convert_never_overwrites_its_input(scan, medcss):
     before = scan.read_bytes()
     assert "would be overwritten" in medcss("convert", scan, "-o", scan, code=1).err
     assert scan.read_bytes() == before
+
+
+@pytest.mark.parametrize("has_qform", [False, True])
+def test_an_sform_of_unit_axes_takes_the_voxel_size_from_pixdim(has_qform, image, caplog, tmp_path):
+    nifti = nibabel.Nifti1Image(image.array[0], None)
+    nifti.header.set_qform(image.affine, code=int(has_qform))
+    nifti.header.set_sform(image.affine / [*image.spacing, 1], code=2)
+    nifti.to_filename(tmp_path / "a.nii")
+    assert np.allclose(find_scans(tmp_path)[0].load_image().affine, image.affine, atol=1e-4)
+    assert ["the size in pixdim is used" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(("pixdim", "said"), [((1, 1, 1), False), ((0, 0, 0), False), ((2, 2, 2), True)])
+def test_an_sform_with_a_voxel_size_wins_over_pixdim(pixdim, said, image, convert, tmp_path):
+    nifti = nibabel.Nifti1Image(image.array[0], None)
+    nifti.header.set_sform(image.affine, code=2)
+    nifti.header["pixdim"][1:4] = pixdim
+    nifti.to_filename(tmp_path / "a.nii")
+    _, affine, notices = convert(tmp_path / "a.nii")
+    assert (np.allclose(affine, image.affine, atol=1e-4), "the sform is used" in notices) == (True, said)
+
+
+@pytest.mark.parametrize(("unit", "mm"), [("mm", 1), ("cm", 10), ("m", 1000), ("µm", 0.001), ("microns", 0.001)])
+def test_the_units_of_nrrd_are_applied(unit, mm, image, convert, tmp_path):
+    path = save(tmp_path / "a.nrrd", image.array[0], np.diag([1 / mm] * 3 + [1]) @ image.affine)
+    path.write_bytes(
+        path.read_bytes().replace(b"\nkinds", f'\nspace units: "{unit}" "{unit}" "{unit}"\nkinds'.encode())
+    )
+    assert np.allclose(convert(path)[1], image.affine, atol=1e-4)
+
+
+def test_the_units_of_metaimage_are_applied_and_unknown_ones_refused(image, convert, refusal, tmp_path):
+    path = save(tmp_path / "a.mha", image.array[0], np.diag([0.1, 0.1, 0.1, 1]) @ image.affine)
+    path.write_bytes(path.read_bytes().replace(b"\nDimSize", b"\nDistanceUnits = cm\nDimSize"))
+    assert np.allclose(convert(path)[1], image.affine, atol=1e-4)
+    path.write_bytes(path.read_bytes().replace(b"= cm", b"= pixels"))
+    assert "measures its voxels in 'PIXELS'" in refusal(path)

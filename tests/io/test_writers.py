@@ -1,5 +1,6 @@
 """One contract for every writer, and what is particular to each."""
 
+import copy
 import csv
 import shutil
 import subprocess
@@ -12,11 +13,16 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 from matplotlib.path import Path as Polygon
 
 from medcss.errors import MedcssError
 from medcss.io.atomic import atomic_path
 from medcss.io.dataset import find_scans, read_dataset
+from medcss.io.dicom.polygons import fill
+from medcss.io.dicom.tracing import trace
 from medcss.io.label_files import slicer_segments
 from medcss.io.overlap import label_map
 from medcss.io.style import Code, Style
@@ -41,6 +47,11 @@ def write(folder, arrays, format, separate=None):
     separate = format == "nifti" if separate is None else separate
     result = segmentation_of(case.load_image(), arrays)
     return write_segmentation(result, case, folder, format=format, separate=separate, styles=STYLES)
+
+
+def speckle(seed):
+    random = np.random.default_rng(seed)
+    return random.random((30, 26)) < random.uniform(0.4, 0.9)
 
 
 def read_nifti(paths, image):
@@ -83,7 +94,7 @@ INDEPENDENT = {"nifti": read_nifti, "nrrd": read_nrrd, "seg": read_seg, "rtstruc
 
 
 def read_back(folder):
-    dataset = read_dataset(folder)
+    dataset = read_dataset(folder, reviewed=True)
     [case] = dataset.cases
     image = case.load_image()
     return image, {name: mask.full() for name, mask in case.load_labels(image, dataset.structures).masks.items()}
@@ -148,6 +159,60 @@ def test_dciodvfy_finds_no_error(format, source, image, masks, tmp_path):
     assert [line for line in report if "Error" in line] == []
 
 
+@pytest.mark.parametrize("source", ["classic", "enhanced", "false spacing", "thick part of an uneven series"])
+@pytest.mark.parametrize("lesions", [[1, 6], [3], [0, 2, 6]])
+def test_a_seg_is_the_same_volume_in_highdicom(lesions, source, image, tmp_path):
+    slices = export.ct_slices(image)
+    for dataset in slices if source == "false spacing" else ():
+        dataset.SpacingBetweenSlices = -5
+    for k in (-1, -1.5, -2) if "uneven" in source else ():
+        slices.append(copy.deepcopy(slices[0]))
+        slices[-1].SOPInstanceUID = export.make_uid(k)
+        slices[-1].ImagePositionPatient = export.decimals(export.to_patient(image.affine, (0, 0, k)))
+    export.save_all(tmp_path, [export.enhanced(slices)] if source == "enhanced" else slices)
+    mask = np.zeros(find_scans(tmp_path)[0].load_image().shape, bool)
+    mask[2:7, 3:9, [4 + 2 * k for k in lesions] if "uneven" in source else lesions] = True
+    volume = hd.seg.segread(write(tmp_path, {"lesion": mask}, "seg")[0]).get_volume(combine_segments=True)
+    assert volume.array.sum() * volume.voxel_volume == pytest.approx(30 * len(lesions) * 0.8 * 1.1 * 2.5, rel=1e-3)
+    assert volume.shape[0] == np.ptp(lesions) + 1
+
+
+def test_plastimatch_reads_holes_and_islands_with_its_default_settings(image, masks, tmp_path):
+    if not shutil.which("plastimatch"):
+        pytest.skip("plastimatch is not installed")
+    image = replace(image, affine=np.diag([-0.8, -1.1, 2.5, 1]))
+    masks["sponge"] = np.random.default_rng(0).random(image.shape) < 0.75
+    folder = export.write_export(tmp_path / "export", image, {})
+    [path] = write(folder, masks, "rtstruct")
+    scan = save(tmp_path / "scan.nrrd", image.array[0], image.affine)
+    command = ["plastimatch", "convert", "--input", path, "--fixed", scan, "--output-prefix", tmp_path / "read"]
+    subprocess.run(command, capture_output=True, check=True, cwd=tmp_path)
+    for name, mask in masks.items():
+        assert_same_in_patient(*from_itk(sitk.ReadImage(tmp_path / f"read/{name}.mha")), mask, image.affine)
+
+
+@given(hnp.arrays(bool, (9, 8), elements=st.booleans(), fill=st.just(True)) | st.integers(0, 999).map(speckle))
+def test_traced_contours_do_not_overlap_and_give_the_mask_back(mask):
+    polygons, centres = trace(mask), np.indices(mask.shape).reshape(2, -1).T
+    cover = sum((Polygon(polygon).contains_points(centres) for polygon in polygons), np.zeros(mask.size))
+    assert np.array_equal(cover.reshape(mask.shape), mask)
+    assert not polygons or np.array_equal(fill(polygons, mask.shape), mask)
+
+
+@dicom_formats
+@pytest.mark.parametrize(("charset", "text"), [("ISO_IR 100", "Müller"), ("ISO_IR 144", "Иванов")])
+def test_all_copied_text_is_in_the_declared_character_set(charset, text, format, image, masks, tmp_path):
+    slices = export.ct_slices(image)
+    code = {"CodeValue": "1", "CodingSchemeDesignator": "99X", "CodeMeaning": text}
+    for dataset in slices:
+        dataset.update(dict.fromkeys(("PatientName", "OtherPatientNames", "StudyDescription"), text))
+        dataset.SpecificCharacterSet, dataset.ProcedureCodeSequence = charset, [export.item(**code)]
+    written = pydicom.dcmread(write(export.save_all(tmp_path, slices), masks, format)[0])
+    copied = [written.PatientName, written.OtherPatientNames, written.StudyDescription]
+    assert written.SpecificCharacterSet == "ISO_IR 192"
+    assert [*copied, written.ProcedureCodeSequence[0].CodeMeaning] == [text] * 4
+
+
 @dicom_formats
 def test_patient_names_codes_and_colours_are_carried(format, image, masks, tmp_path):
     [path] = write(export.write_export(tmp_path, image, {}, patient_name="Müller^Zoë"), masks, format)
@@ -170,6 +235,7 @@ from tests.io.phantom import phantom
 from tests.io.test_writers import write
 for format in ("seg", "rtstruct"):
     write(pathlib.Path(sys.argv[1]), phantom()[1], format)
+    write(pathlib.Path(sys.argv[1]), {"absent": phantom()[1]["ring"] & False}, format)
 """
     export.write_export(tmp_path, image, {}, patient_name="Jane Doe")
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, check=True).stderr == b""
@@ -183,7 +249,7 @@ def test_names_stay_text_and_files_stay_in_the_folder(format, image, masks, tmp_
     assert all(folder in path.resolve().parents for path in paths)
     assert list(tmp_path.iterdir()) == [folder]
     if format != "nifti":
-        read = slicer_segments(paths[0]).names if format == "nrrd" else read_dataset(folder).structures
+        read = slicer_segments(paths[0]).names if format == "nrrd" else read_dataset(folder, reviewed=True).structures
         assert (read[0], len(read)) == (names[0], 2)
 
 

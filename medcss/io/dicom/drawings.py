@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydicom import Dataset
 from pydicom.uid import RTStructureSetStorage, SegmentationStorage
 
 from medcss.errors import DataError
+from medcss.io.checksum import stamp_of_slices
 from medcss.io.dicom import rtstruct, seg
 from medcss.io.dicom.frames import open_dataset, raw
+from medcss.io.dicom.provenance import Provenance
 from medcss.io.dicom.series import DicomScan
 from medcss.io.guards import notice, reading
+from medcss.io.names import listed
 from medcss.io.volume import Labels, Volume
 
 LABEL_MAP_SEGMENTATION = "1.2.840.10008.5.1.4.1.1.66.7"
@@ -20,7 +24,7 @@ LABEL_CLASSES = (RTStructureSetStorage, SegmentationStorage, LABEL_MAP_SEGMENTAT
 
 @dataclass(frozen=True, eq=False)
 class Drawing:
-    """What a file of labels says before its voxels or contours are read."""
+    """What a file says of its labels in one frame of reference, before its voxels or contours are read."""
 
     path: Path
     is_rtstruct: bool
@@ -28,16 +32,24 @@ class Drawing:
     """By ROI or segment number."""
     series: frozenset[str]
     slices: frozenset[str]
-    frames_of_reference: frozenset[str]
+    frame_of_reference: str
+    provenance: Provenance
 
     def candidates(self, scans: Sequence[DicomScan]) -> list[DicomScan]:
         """The scans that fit best: by the slices it names, else by their series, else by frame of reference."""
         named = [scan for scan in scans if scan.series.uid in self.series]
-        placed = named or [scan for scan in scans if scan.series.frame_of_reference in self.frames_of_reference]
+        framed = [scan for scan in scans if scan.series.frame_of_reference == self.frame_of_reference != ""]
+        placed = named or framed
         sliced = [scan for scan in placed if any(frame.uid in self.slices for frame in scan.frames)]
         if len(placed) == 1 and not named and not sliced:
             notice(f"{self.path}: its series and slice UIDs match nothing; matched by frame of reference and position")
+        if self.frame_of_reference and any(scan.series.frame_of_reference and scan not in framed for scan in named):
+            notice(f"{self.path}: names its series, but another frame of reference; placed by position, so check it")
         return sliced or placed
+
+    def mention_unmatched(self) -> None:
+        names = listed(f"'{name}'" for name in self.structures.values())
+        notice(f"{self.path}: {names} left out, as no series here has their series UID or frame of reference")
 
     def on(self, scan: DicomScan) -> "DrawnLabels":
         return DrawnLabels(self, scan)
@@ -57,34 +69,77 @@ class DrawnLabels:
         return list(self.drawing.structures.values())
 
     def read(self, image: Volume, names: Sequence[str]) -> Labels:
-        stack = self.scan.stack
-        read_slices = rtstruct.read_slices if self.drawing.is_rtstruct else seg.read_slices
         masks = {}
         with reading(self.path, "RTSTRUCT or SEG"):
             dataset = open_dataset(self.path)
             for number, name in self.drawing.structures.items():
                 if name in names:
+                    slices, beyond = self._slices(dataset, number)
+                    masks[name] = self.scan.stack.to_grid(slices)
                     where = f"{self.path}: '{name}'"
-                    slices, beyond = read_slices(where, self.path, dataset, number, stack)
-                    masks[name] = stack.to_grid(slices)
                     if beyond and not slices:
                         raise DataError(f"{where} lies wholly outside the scan. Export the series it was drawn on.")
                     if beyond:
-                        notice(f"{where} goes on beyond the end of the scan, and is cut there")
+                        notice(
+                            f"{where} goes on beyond the {' and '.join(sorted(beyond))} of the scan, and is cut there"
+                        )
+                    if self.drawing.is_rtstruct and not slices:
+                        notice(f"{where} is too small to hold the centre of a voxel, so it is read as empty")
         return Labels(masks)
 
+    def is_unreviewed(self) -> bool:
+        provenance = self.drawing.provenance
+        if provenance.approved or provenance.stamp is None:
+            return provenance.says_unreviewed and not provenance.approved
+        with reading(self.path, "RTSTRUCT or SEG"):
+            dataset = open_dataset(self.path)
+            pixels = {
+                name: {index: np.argwhere(inside) for index, inside in self._slices(dataset, number)[0].items()}
+                for number, name in self.drawing.structures.items()
+            }
+        return stamp_of_slices(pixels) == provenance.stamp
 
-def read_drawing(path: Path, dataset: Dataset) -> Drawing:
-    is_rtstruct = raw(dataset, "SOPClassUID") == RTStructureSetStorage
-    if is_rtstruct:
-        structures, places = rtstruct.structures(dataset), list(dataset.StructureSetROISequence)
-        series = _nested([dataset], "ReferencedFrameOfReference", "RTReferencedStudy", "RTReferencedSeries")
-        frames_of_reference = _uids(places, "ReferencedFrameOfReferenceUID")
-    else:
-        structures, series = seg.structures(dataset), _nested([dataset], "ReferencedSeries")
-        frames_of_reference = _uids([dataset], "FrameOfReferenceUID")
-    slices = _uids(_nested(series, "ContourImage" if is_rtstruct else "ReferencedInstance"), "ReferencedSOPInstanceUID")
-    return Drawing(path, is_rtstruct, structures, _uids(series, "SeriesInstanceUID"), slices, frames_of_reference)
+    def _slices(self, dataset: Dataset, number: int) -> tuple[dict[int, np.ndarray], set[str]]:
+        read_slices = rtstruct.read_slices if self.drawing.is_rtstruct else seg.read_slices
+        where = f"{self.path}: '{self.drawing.structures[number]}'"
+        return read_slices(where, self.path, dataset, number, self.scan.stack)
+
+
+def read_drawings(path: Path, dataset: Dataset) -> list[Drawing]:
+    """One for each frame of reference that the file has structures in."""
+    provenance = Provenance.of(dataset)
+    if raw(dataset, "SOPClassUID") != RTStructureSetStorage:
+        series = _nested([dataset], "ReferencedSeries")
+        references = _references(series, "ReferencedInstance")
+        frame = raw(dataset, "FrameOfReferenceUID")
+        return [Drawing(path, False, seg.structures(dataset), *references, frame, provenance)]
+    referenced = _nested([dataset], "ReferencedFrameOfReference")
+    groups = _by_frame_of_reference(dataset, rtstruct.structures(path, dataset), referenced)
+    drawings = []
+    for frame, structures in groups.items():
+        own = [item for item in referenced if raw(item, "FrameOfReferenceUID") == frame]
+        if len(groups) == len(referenced) == 1:
+            own = referenced  # an anonymiser may have replaced the UID in only one of its two places
+        references = _references(_nested(own, "RTReferencedStudy", "RTReferencedSeries"), "ContourImage")
+        drawings.append(Drawing(path, True, structures, *references, frame, provenance))
+    return drawings
+
+
+def _by_frame_of_reference(
+    dataset: Dataset, structures: dict[int, str], referenced: Sequence[Dataset]
+) -> dict[str, dict[int, str]]:
+    default = raw(referenced[0] if referenced else dataset, "FrameOfReferenceUID")
+    groups: dict[str, dict[int, str]] = {}
+    for roi in dataset.StructureSetROISequence:
+        number, frame = int(roi.ROINumber), raw(roi, "ReferencedFrameOfReferenceUID") or default
+        if number in structures:
+            groups.setdefault(frame, {})[number] = structures[number]
+    return groups
+
+
+def _references(series: list[Dataset], sequence: str) -> tuple[frozenset[str], frozenset[str]]:
+    """The UIDs of the series, and of their slices."""
+    return _uids(series, "SeriesInstanceUID"), _uids(_nested(series, sequence), "ReferencedSOPInstanceUID")
 
 
 def _nested(items: list[Dataset], *sequences: str) -> list[Dataset]:

@@ -10,27 +10,15 @@ from pydicom.filereader import read_file_meta_info
 from pydicom.uid import UID
 
 from medcss.errors import DataError
-from medcss.io.case import Annotation, Case, Unreadable
-from medcss.io.dicom.drawings import LABEL_CLASSES, Drawing, read_drawing
+from medcss.io.case import Annotation, Case, Lost, Unreadable
+from medcss.io.dicom.drawings import LABEL_CLASSES, Drawing, read_drawings
 from medcss.io.dicom.frames import Frame, open_dataset, patient_of, raw, read_frames
 from medcss.io.dicom.series import DicomScan, Series, volumes_of
 from medcss.io.guards import notice, reading
-from medcss.io.volume import Volume
 
 SCAN_CLASSES = ("CT Image Storage", "MR Image Storage", "PET Image Storage", "Emission Tomography Image Storage")
 HEADLESS_STARTS = (b"\2\0\0\0", *(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x12, 0x16)))
 """The first tag of a file without the preamble, as older planning systems write it."""
-
-
-@dataclass(frozen=True)
-class Lost:
-    """A scan of which no file can be read."""
-
-    files: tuple[Path, ...]
-    problem: str
-
-    def load(self) -> Volume:
-        raise DataError(self.problem)
 
 
 @dataclass
@@ -57,7 +45,7 @@ class Export:
     def _sort(self, path: Path, dataset: Dataset) -> None:
         kind = UID(raw(dataset, "SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID)
         if kind in LABEL_CLASSES:
-            self.drawings += [read_drawing(path, dataset)] if self.with_labels else []
+            self.drawings += read_drawings(path, dataset) if self.with_labels else []
         elif not kind.name.endswith(SCAN_CLASSES):
             self.pictures += [path] if kind.name.endswith("Image Storage") else []
         elif "LOCALIZER" in (image_type := raw(dataset, "ImageType")) or dataset.SamplesPerPixel != 1:
@@ -155,7 +143,7 @@ def _match(export: Export, scans: Sequence[DicomScan]) -> dict[DicomScan, list[A
     for drawing in export.drawings:
         candidates = drawing.candidates(scans)
         if not candidates:
-            notice(f"{drawing.path}: left out, as no series here has its series UID or frame of reference")
+            drawing.mention_unmatched()
         elif len(candidates) == 1:
             matched[candidates[0]].append(drawing.on(candidates[0]))
         else:

@@ -1,10 +1,8 @@
 """Single planes of DICOM files: where each lies, and how it is stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
@@ -19,11 +17,13 @@ from pydicom.uid import (
 )
 
 from medcss.errors import DataError
-from medcss.io.guards import check_size, reading
+from medcss.io.guards import check_size
 
 DEFER_BYTES = 1024
 UNDEFINED_LENGTH = 0xFFFFFFFF
 COSINE_TOLERANCE = 0.01
+PER_FRAME_GROUPS = tag_for_keyword("PerFrameFunctionalGroupsSequence")
+PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
 VARIANTS = {
     # What tells apart two frames at one position: (the classic tag), (the enhanced macro and its tag).
     "echo": (("EchoTime", "EchoNumbers"), ("MREchoSequence", "EffectiveEchoTime")),
@@ -60,7 +60,14 @@ class Frame:
     """2 x 3: the step to the next column and to the next row."""
     slope: float
     intercept: float
+    has_intercept: bool
+    """Whether the file states one."""
     storage: Storage | None
+    padding: tuple[int, int] | None
+    """The range of stored values that mean "outside the field of view"."""
+    thickness: float | None
+    variant: Mapping[str, tuple[str, ...]]
+    """Its echo, time point and so on, by the keys of `VARIANTS`."""
 
 
 def open_dataset(path: Path) -> Dataset:
@@ -110,21 +117,31 @@ def read_frames(path: Path, dataset: Dataset) -> list[Frame]:
     check_size(path, (*shape, count))
     if count > 1 and len(dataset.get("PerFrameFunctionalGroupsSequence", ())) != count:
         raise DataError(f"{path}: does not say where each of its {count} frames lies. Export it as single slices.")
-    storage = _storage(dataset, shape[0] * shape[1] * count)
+    storage, padding = _storage(dataset, shape[0] * shape[1] * count), _padding(dataset)
     uid, number = raw(dataset, "SOPInstanceUID"), raw(dataset, "InstanceNumber")
-    return [
-        Frame(
-            path,
-            index,
-            uid,
-            index if count > 1 else int(number) if number.isdecimal() else None,
-            shape,
-            *_plane(path, dataset, index),
-            *_rescale(path, macro(dataset, index, "PixelValueTransformationSequence")),
-            storage,
+
+    def frame(index: int) -> Frame:
+        position, axes = _plane(path, dataset, index)
+        rescale = macro(dataset, index, "PixelValueTransformationSequence")
+        slope, intercept = _rescale(path, rescale)
+        return Frame(
+            path=path,
+            index=index,
+            uid=uid,
+            number=index if count > 1 else int(number) if number.isdecimal() else None,
+            shape=shape,
+            position=position,
+            axes=axes,
+            slope=slope,
+            intercept=intercept,
+            has_intercept=bool(raw(rescale, "RescaleIntercept")),
+            storage=storage,
+            padding=padding,
+            thickness=_thickness(dataset, index),
+            variant=_variant(dataset, index),
         )
-        for index in range(count)
-    ]
+
+    return [frame(index) for index in range(count)]
 
 
 def _plane(path: Path, dataset: Dataset, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -163,13 +180,29 @@ def _storage(dataset: Dataset, count: int) -> Storage | None:
     return Storage(pixels.value_tell, dtype, bits, dataset.BitsStored)
 
 
-def variants(frames: Sequence[Frame]) -> Iterator[dict[str, Any]]:
-    """For each frame, its echo, time point and so on. Only needed where positions repeat, so the files are reread."""
-    for path, own in groupby(frames, key=lambda frame: frame.path):
-        with reading(path, "DICOM"):
-            dataset = open_dataset(path)
-            for frame in own:
-                yield {
-                    kind: str([*map(dataset.get, classic), macro(dataset, frame.index, name).get(keyword)])
-                    for kind, (classic, (name, keyword)) in VARIANTS.items()
-                }
+def _variant(dataset: Dataset, index: int) -> dict[str, tuple[str, ...]]:
+    variant = {}
+    for kind, (classic, (name, keyword)) in VARIANTS.items():
+        variant[kind] = tuple(raw(dataset, tag) for tag in classic)
+        if PER_FRAME_GROUPS in dataset.keys():  # noqa: SIM118 (much faster)
+            variant[kind] += (raw(macro(dataset, index, name), keyword),)
+    return variant
+
+
+def _thickness(dataset: Dataset, index: int) -> float | None:
+    try:
+        return float(raw(macro(dataset, index, "PixelMeasuresSequence"), "SliceThickness"))
+    except ValueError:
+        return None
+
+
+def _padding(dataset: Dataset) -> tuple[int, int] | None:
+    """The lowest and highest stored value that pads. Files mix up US and SS here, so only the bits count."""
+    written = [value for value in map(dataset.get, PADDING) if value is not None]
+    if not written or "BitsStored" not in dataset:
+        return None
+    count = 1 << dataset.BitsStored
+    lowest = -count // 2 if dataset.get("PixelRepresentation") else 0
+    values = [int.from_bytes(n, "little") if isinstance(n, bytes) else int(n) for n in written]
+    values = [(value - lowest) % count + lowest for value in values]
+    return min(values), max(values)

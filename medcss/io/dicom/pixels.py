@@ -1,7 +1,8 @@
 """The stored values of frames, plain or compressed."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from itertools import groupby
 from typing import BinaryIO
 
@@ -25,11 +26,19 @@ def read_pixels(frames: Sequence[Frame]) -> Iterator[np.ndarray]:
     """Each frame as (row, column), one at a time."""
     for path, own in groupby(frames, key=lambda frame: frame.path):
         same_file = list(own)
-        with reading(path, "DICOM that can be decoded"), path.open("rb") as file:
-            if storage := same_file[0].storage:
-                yield from (_read_plain(file, frame, storage) for frame in same_file)
-            else:
-                yield from _decode(pydicom.dcmread(file), same_file)
+        with closing(_read_file(same_file)) as planes:
+            for _ in same_file:
+                with reading(path, "DICOM that can be decoded"):
+                    pixels = next(planes)
+                yield pixels
+
+
+def _read_file(frames: Sequence[Frame]) -> Generator[np.ndarray, None, None]:
+    with frames[0].path.open("rb") as file:
+        if storage := frames[0].storage:
+            yield from (_read_plain(file, frame, storage) for frame in frames)
+        else:
+            yield from _decode(pydicom.dcmread(file), frames)
 
 
 def _read_plain(file: BinaryIO, frame: Frame, storage: Storage) -> np.ndarray:

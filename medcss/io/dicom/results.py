@@ -1,7 +1,7 @@
 """Segmentations as DICOM objects that refer to their source slices."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 import pydicom
 from pydicom import Dataset
+from pydicom.multival import MultiValue
 from pydicom.uid import generate_uid
 
 from medcss.errors import DataError
 from medcss.io.boxes import Box
+from medcss.io.checksum import stamp_of_slices
+from medcss.io.dicom.provenance import MAKER, UNREVIEWED
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import reading
+from medcss.io.library_warnings import hiding_warnings
 from medcss.io.style import Code, Style, colour_of
 from medcss.io.volume import Segmentation
 
@@ -52,6 +56,32 @@ def structures_of(segmentation: Segmentation, stack: Stack, styles: Mapping[str,
     return structures
 
 
+def stamp_of(structures: Sequence[Structure]) -> str:
+    pixels = {}
+    for structure in structures:
+        corner = [side.start for side in structure.box]
+        pixels[structure.label] = {index: np.argwhere(inside) + corner for index, inside in structure.slices.items()}
+    return stamp_of_slices(pixels)
+
+
+def save(dataset: Dataset, path: Path) -> None:
+    """Write a result, all in UTF-8. pydicom would keep the bytes of names and of items copied from the source."""
+    with hiding_warnings():
+        _decode(dataset)
+        dataset.save_as(path, enforce_file_format=True)
+
+
+def _decode(dataset: Dataset) -> None:
+    for element in dataset:  # this decodes each value from the character set that it was read with
+        if element.VR == "PN" and element.value:
+            names = element.value if isinstance(element.value, MultiValue) else [element.value]
+            element.value = "\\".join(map(str, names))
+        elif element.VR == "SQ":
+            for inner in element.value:
+                _decode(inner)
+                inner.pop("SpecificCharacterSet", None)
+
+
 def long_string(text: str) -> str:
     """What DICOM's LO can hold."""
     return "".join(c if c.isprintable() and c != "\\" else "_" for c in text)[:64]
@@ -79,8 +109,8 @@ def identity() -> dict[str, Any]:
         "sop_instance_uid": generate_uid(prefix=None),
         "series_number": SERIES_NUMBER,
         "instance_number": 1,
-        "series_description": "medcss, unreviewed",
-        "manufacturer": "medcss",
+        "series_description": UNREVIEWED,
+        "manufacturer": MAKER,
         "manufacturer_model_name": "medcss",
         "software_versions": version("medcss"),
         "device_serial_number": "0",

@@ -6,10 +6,14 @@ import numpy as np
 from pydicom import Dataset
 
 from medcss.io.dicom.frames import numbers, raw
-from medcss.io.dicom.polygons import fill
+from medcss.io.dicom.polygons import ON_PATH, fill, fill_xor
 from medcss.io.dicom.stack import Stack
+from medcss.io.guards import notice
+from medcss.io.names import listed
 
-CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
+XOR = "CLOSEDPLANAR_XOR"
+CLOSED = ("CLOSED_PLANAR", "INTERPOLATED_PLANAR", XOR)
+"""The second is not in the standard. Some planning systems give it to the contours that they filled in."""
 
 
 def _contours(dataset: Dataset, number: int) -> list[Dataset]:
@@ -18,32 +22,61 @@ def _contours(dataset: Dataset, number: int) -> list[Dataset]:
         for roi in dataset.ROIContourSequence
         if int(roi.ReferencedROINumber) == number
         for contour in roi.get("ContourSequence") or ()
-        if raw(contour, "ContourGeometricType") in CLOSED
     ]
 
 
-def structures(dataset: Dataset) -> dict[int, str]:
+def _kind(contour: Dataset) -> str:
+    return raw(contour, "ContourGeometricType").upper()
+
+
+def _points(contour: Dataset) -> np.ndarray:
+    points = numbers(contour, "ContourData").reshape(-1, 3)
+    if not np.isfinite(points).all():
+        raise ValueError("a contour has points that are no numbers")
+    return points
+
+
+def _is_closed(contour: Dataset) -> bool:
+    if _kind(contour) == "OPEN_PLANAR":
+        points = _points(contour)
+        return len(points) > 3 and np.array_equal(points[0], points[-1])
+    return _kind(contour) in CLOSED
+
+
+def structures(path: Path, dataset: Dataset) -> dict[int, str]:
     """The ROIs that enclose something. One without contours is a template's line that nobody drew, so it is unknown."""
-    rois = {int(roi.ROINumber): roi.get("ROIName") or f"ROI {roi.ROINumber}" for roi in dataset.StructureSetROISequence}
-    return {number: str(name) for number, name in rois.items() if _contours(dataset, number)}
+    closed, unclosed = {}, []
+    for roi in dataset.StructureSetROISequence:
+        number = int(roi.ROINumber)
+        name, contours = str(roi.get("ROIName") or f"ROI {number}"), _contours(dataset, number)
+        others = [_kind(contour) for contour in contours if not _is_closed(contour)]
+        if len(others) < len(contours):
+            closed[number] = name
+        unclosed += [f"'{name}' ({kind or 'no type'})" for kind in sorted(set(others) - {"POINT"})]
+    if unclosed:
+        notice(f"{path}: contours that are not closed are left out, in {listed(unclosed)}")
+    return closed
 
 
 def read_slices(
     where: str, path: Path, dataset: Dataset, number: int, stack: Stack
-) -> tuple[dict[int, np.ndarray], bool]:
-    """One ROI on each frame that it reaches, and whether it goes beyond the scan."""
-    polygons: dict[int | None, dict[bytes, np.ndarray]] = {}
-    for contour in _contours(dataset, number):
-        points = numbers(contour, "ContourData").reshape(-1, 3)
-        if not np.isfinite(points).all():
-            raise ValueError("a contour has points that are no numbers")
-        if len(points) >= 3:
-            # A contour that is there twice would cancel itself.
-            polygons.setdefault(stack.locate(where, points), {})[points.tobytes()] = points
-    slices = {}
-    for index, contours in polygons.items():
-        if index is not None:
-            frame = stack.frames[index]
-            to_pixels = np.linalg.pinv(frame.axes)
-            slices[index] = fill([(points - frame.position) @ to_pixels for points in contours.values()], frame.shape)
-    return slices, None in polygons
+) -> tuple[dict[int, np.ndarray], set[str]]:
+    """One ROI on each frame where it has a voxel, and what it goes beyond: the scan's "end" or "side"."""
+    contours = list(filter(_is_closed, _contours(dataset, number)))
+    by_frame: dict[int | None, dict[bytes, np.ndarray]] = {}
+    for points in filter(len, map(_points, contours)):
+        by_frame.setdefault(stack.locate(where, points), {})[points.tobytes()] = points
+    rasterise = fill_xor if XOR in map(_kind, contours) else fill
+    slices, beyond = {}, set()
+    for index, own in by_frame.items():
+        if index is None:
+            beyond.add("end")
+            continue
+        frame = stack.frames[index]
+        to_pixels = np.linalg.pinv(frame.axes)
+        polygons = [(points - frame.position) @ to_pixels for points in own.values()]
+        corners = np.concatenate(polygons)
+        if (corners <= ON_PATH - 1).any() or (corners + ON_PATH >= frame.shape).any():
+            beyond.add("side")
+        slices[index] = rasterise(polygons, frame.shape)
+    return {index: pixels for index, pixels in slices.items() if pixels.any()}, beyond

@@ -24,8 +24,8 @@ def structures(dataset: Dataset) -> dict[int, str]:
 
 def read_slices(
     where: str, path: Path, dataset: Dataset, number: int, stack: Stack
-) -> tuple[dict[int, np.ndarray], bool]:
-    """One segment on each frame that it reaches, and whether it goes beyond the scan."""
+) -> tuple[dict[int, np.ndarray], set[str]]:
+    """One segment on each frame where it has a voxel, and what it goes beyond: the scan's "end" or "side"."""
     is_map = dataset.SegmentationType == "LABELMAP"
     half = dataset.get("MaximumFractionalValue", 1) / 2
     frames = [
@@ -34,16 +34,20 @@ def read_slices(
         if is_map or macro(dataset, frame.index, "SegmentIdentificationSequence").ReferencedSegmentNumber == number
     ]
     slices: dict[int, np.ndarray] = {}
-    beyond = False
+    beyond = set()
     for frame, stored in zip(frames, read_pixels(frames), strict=True):
         inside = (stored == number if is_map else stored >= half).T
         if not inside.any():
             continue
         corners = frame.position + np.array([[0, 0], [1, 0], [0, 1]]) * frame.shape @ frame.axes
         if (index := stack.locate(where, corners)) is None:
-            beyond = True
-        else:
-            slices[index] = slices.get(index, False) | _on_slice(frame, inside, stack, index)
+            beyond.add("end")
+            continue
+        placed = _on_slice(frame, inside, stack, index)
+        if np.count_nonzero(placed) < np.count_nonzero(inside):
+            beyond.add("side")
+        if placed.any():
+            slices[index] = slices.get(index, False) | placed
     return slices, beyond
 
 

@@ -1,5 +1,6 @@
 """DICOM series, and the volumes that each one holds."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError
-from medcss.io.dicom.frames import VARIANTS, Frame, variants
-from medcss.io.dicom.stack import SAME_POSITION_MM, Stack, depths_of
+from medcss.io.dicom.frames import VARIANTS, Frame
+from medcss.io.dicom.stack import SAME_POSITION_MM, WIDE_GAP, Stack, depths_of, normal_of
 from medcss.io.grid import ROUNDING_MM
 from medcss.io.guards import notice
+from medcss.io.hounsfield import may_be_hounsfield
 from medcss.io.volume import Volume
+
+MIN_INTERLEAVED_SLICES = 2
 
 
 @dataclass(eq=False)
@@ -50,7 +54,20 @@ class DicomScan:
     def load(self) -> Volume:
         stack = self.stack
         acquired = None if stack.even else stack.nearest_frames
-        return Volume(stack.read()[None], stack.affine, self.series.modality or None, acquired)
+        image = Volume(stack.read(self.series.modality)[None], stack.affine, self.series.modality or None, acquired)
+        self._check_intercepts(image)
+        return image
+
+    def _check_intercepts(self, image: Volume) -> None:
+        """CT must state its intercept. Without one it is read only if its values are Hounsfield units as they are."""
+        lacking = [frame for frame in self.frames if not frame.has_intercept]
+        if image.modality != "CT" or not lacking:
+            return
+        if any(frame.intercept for frame in self.frames) or not may_be_hounsfield(image.array[0]):
+            raise DataError(
+                f"{lacking[0].path}: has no RescaleIntercept, so its values are not Hounsfield units. "
+                "Export the original images."
+            )
 
 
 def volumes_of(series: Series) -> list[tuple[str, list[Frame]]]:
@@ -63,7 +80,7 @@ def volumes_of(series: Series) -> list[tuple[str, list[Frame]]]:
     parts = [
         (f"_stack{n}" * (len(groups) > 1) + suffix, part)
         for n, group in enumerate(groups, start=1)
-        for suffix, part in _without_repeats(group)
+        for suffix, part in _split(group, series.modality)
     ]
     if len(parts) > 1:
         notice(f"{folder}: series {series.number} holds {len(parts)} volumes; each is a case of its own")
@@ -95,25 +112,40 @@ def _positions(frames: Sequence[Frame]) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(depths_of(frames))) >= SAME_POSITION_MM))
 
 
-def _without_repeats(frames: list[Frame]) -> Iterator[tuple[str, list[Frame]]]:
-    if _positions(frames) == len(frames):
-        yield "", frames
-    else:
-        yield from _split(frames, dict(zip(frames, variants(frames), strict=True)), list(VARIANTS))
-
-
-def _split(
-    frames: list[Frame], tags: dict[Frame, dict[str, str]], kinds: list[str]
-) -> Iterator[tuple[str, list[Frame]]]:
-    """Split by the first tag whose every value covers all the positions, and go on until none repeats."""
+def _split(frames: list[Frame], modality: str) -> Iterator[tuple[str, list[Frame]]]:
+    """Split by the first tag whose values are volumes of one region, and go on until there is no such tag."""
     positions = _positions(frames)
-    for kind in kinds if 1 < positions < len(frames) else ():
-        parts: dict[str, list[Frame]] = {}
-        for frame in sorted(frames, key=lambda frame: frame.number or 0):
-            parts.setdefault(tags[frame][kind], []).append(frame)
+    by_number = sorted(frames, key=lambda frame: frame.number or 0)
+    for kind in VARIANTS if positions > 1 else ():
+        by_value: dict[tuple[str, ...], list[Frame]] = {}
+        for frame in by_number:
+            by_value.setdefault(frame.variant[kind], []).append(frame)
+        parts = list(by_value.values())
+        if len(parts) == 1:
+            continue
         # A part may lack a slice, which its own check will name. A tag that varies along the scan gives slivers.
-        if len(parts) > 1 and all(_positions(part) > positions / 2 for part in parts.values()):
-            for n, part in enumerate(parts.values(), start=1):
-                yield from ((f"_{kind}{n}{suffix}", own) for suffix, own in _split(part, tags, kinds))
+        repeated = positions < len(frames) and all(_positions(part) > positions / 2 for part in parts)
+        if repeated or (_interleaved(parts) and not _one_scan_in_passes(kind, parts, modality)):
+            for n, part in enumerate(parts, start=1):
+                yield from ((f"_{kind}{n}{suffix}", own) for suffix, own in _split(part, modality))
             return
     yield "", frames
+
+
+def _interleaved(parts: Sequence[Sequence[Frame]]) -> bool:
+    """Whether each part is a stack of its own, and more than half of one lies within the extent of another."""
+    if any(_positions(part) < MIN_INTERLEAVED_SLICES for part in parts):
+        return False
+    depths = [np.array([frame.position for frame in part]) @ normal_of(parts[0][0]) for part in parts]
+    return any(
+        np.mean((other.min() <= own) & (own <= other.max())) > 0.5 for own, other in itertools.permutations(depths, 2)
+    )
+
+
+def _one_scan_in_passes(kind: str, parts: Sequence[Sequence[Frame]], modality: str) -> bool:
+    """MR may take every other slice in a pass of its own. Each pass then leaves room for the others."""
+    if modality != "MR" or kind not in ("acquisition", "phase"):
+        return False
+    gap = np.median(np.diff(np.sort(depths_of(parts[0]))))
+    thickness = parts[0][0].thickness
+    return bool(thickness and gap >= WIDE_GAP * thickness)

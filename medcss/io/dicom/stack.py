@@ -12,6 +12,7 @@ from medcss.io.dicom.frames import Frame
 from medcss.io.dicom.pixels import read_pixels
 from medcss.io.grid import LPS, ROUNDING_MM, affine_of
 from medcss.io.guards import check_affine, check_size, notice
+from medcss.io.hounsfield import AIR_HU
 from medcss.io.volume import Mask
 
 SAME_POSITION_MM = 0.01
@@ -94,15 +95,20 @@ class Stack:
             )
         return index
 
-    def read(self) -> np.ndarray:
+    def read(self, modality: str) -> np.ndarray:
         """Rescaled voxels on the regular grid, as int16 where that loses nothing."""
         slices = np.empty((len(self.frames), *self.frames[0].shape[::-1]), np.int16)
         for index, (frame, stored) in enumerate(zip(self.frames, read_pixels(self.frames), strict=True)):
+            padding = _padded(frame, stored)
+            if padding is not None:
+                stored = np.where(padding, 0, stored)
             if slices.dtype == np.int16 and _fits_int16(frame, stored):
                 np.add(stored, int(frame.intercept), out=slices[index], dtype=np.int32, casting="unsafe")
             else:
                 slices = slices.astype(np.float32, copy=False)
                 slices[index] = np.nan_to_num(stored * frame.slope + frame.intercept, posinf=0, neginf=0)
+            if padding is not None:
+                slices[index][padding] = AIR_HU if modality == "CT" else slices[index][~padding].min(initial=0)
         return (slices if self.even else self._interpolate(slices)).T
 
     def _interpolate(self, slices: np.ndarray) -> np.ndarray:
@@ -131,6 +137,17 @@ class Stack:
         planes = nearest(self.planes, self.depths) - mask.box[2].start
         parts = {n: mask.inside[..., plane] for n, plane in enumerate(planes) if 0 <= plane < mask.inside.shape[2]}
         return {index: part for index, part in parts.items() if part.any()}
+
+
+def _padded(frame: Frame, stored: np.ndarray) -> np.ndarray | None:
+    """Where a frame is padded. Padding reaches the border, and lies outside the range of the image's own values."""
+    if frame.padding is None:
+        return None
+    low, high = frame.padding
+    below, above = stored < low, stored > high
+    padding = ~(below | above)
+    at_border = padding[[0, -1]].any() or padding[:, [0, -1]].any()
+    return padding if at_border and not (below.any() and above.any()) else None
 
 
 def _fits_int16(frame: Frame, stored: np.ndarray) -> bool:

@@ -8,9 +8,9 @@ from pydicom import Dataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from medcss.io.dicom.frames import Frame
-from medcss.io.dicom.polygons import trace
-from medcss.io.dicom.results import Structure, identity, item, read_source
+from medcss.io.dicom.results import Structure, identity, item, read_source, stamp_of
 from medcss.io.dicom.stack import Stack
+from medcss.io.dicom.tracing import trace
 
 DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
 
@@ -31,6 +31,7 @@ def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
             FrameOfReferenceUID=source.FrameOfReferenceUID,
             PositionReferenceIndicator=source.get("PositionReferenceIndicator", ""),
             StructureSetLabel="medcss",
+            StructureSetDescription=stamp_of(structures),
             StructureSetDate=dataset.InstanceCreationDate,
             StructureSetTime=dataset.InstanceCreationTime,
             ApprovalStatus="UNAPPROVED",

@@ -9,7 +9,7 @@ import numpy as np
 from pydicom import Dataset
 
 from medcss.io.dicom.frames import macro
-from medcss.io.dicom.results import Structure, identity, item, read_source
+from medcss.io.dicom.results import Structure, identity, item, read_source, stamp_of
 from medcss.io.dicom.stack import Stack
 
 ANATOMICAL_STRUCTURE = hd.sr.CodedConcept("123037004", "SCT", "Anatomical Structure")
@@ -23,7 +23,7 @@ def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
     frames = [stack.frames[index] for index in indices]
     sources = [read_source(path) for path in dict.fromkeys(frame.path for frame in frames)]
     for source in sources:
-        _complete_geometry(source, frames[0].index, np.diff(stack.depths).min())
+        _complete_geometry(source, frames[0].index, _spacing(stack, indices))
     placing: dict[str, Any] = {}
     if "PerFrameFunctionalGroupsSequence" in sources[0]:
         positions = [hd.PlanePositionSequence("PATIENT", frame.position.tolist()) for frame in frames]
@@ -34,16 +34,30 @@ def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
         segmentation_type="BINARY",
         segment_descriptions=[_describe(structure, n) for n, structure in enumerate(structures, start=1)],
         content_label="MEDCSS",
+        content_description=stamp_of(structures),
+        omit_empty_frames=any(structure.slices for structure in structures),
         **placing,
         **identity(),
     )
 
 
-def _complete_geometry(source: Dataset, index: int, thickness: float) -> None:
-    """highdicom needs a slice thickness, and looks for an enhanced image's plane only among its shared groups."""
+def _spacing(stack: Stack, indices: Sequence[int]) -> float:
+    """Between the scan's slices. Where that varies, it is the finest between the first frame and the last."""
+    if stack.even:
+        return float(stack.planes[1] - stack.planes[0])
+    gaps, first, last = np.diff(stack.depths), indices[0], indices[-1]
+    return float(gaps[first:last].min() if first < last else gaps[max(first - 1, 0) : first + 1].mean())
+
+
+def _complete_geometry(source: Dataset, index: int, spacing: float) -> None:
+    """highdicom needs a slice thickness, and looks for an enhanced image's plane only among its shared groups.
+
+    It would copy a false spacing from the source, or else take the distance between the frames that are not empty.
+    """
     groups = {name: macro(source, index, name) for name in ("PixelMeasuresSequence", "PlaneOrientationSequence")}
     measures = groups["PixelMeasuresSequence"]
-    measures.SliceThickness = measures.get("SliceThickness") or f"{thickness:.6g}"
+    measures.SliceThickness = measures.get("SliceThickness") or f"{spacing:.6g}"
+    measures.SpacingBetweenSlices = f"{spacing:.8g}"
     if measures is not source:
         source.SharedFunctionalGroupsSequence = [item(**{name: [group] for name, group in groups.items()})]
 
