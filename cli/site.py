@@ -1,15 +1,16 @@
 """The main job: make a site, teach it, and use it."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import medcss
-from medcss.errors import DataError
+from medcss.errors import DataError, LabelMixUpError
 
-from .console import AsJson, SitePath, print_json, print_table, progress_bar, say
+from .console import AsJson, SitePath, Yes, confirm, print_json, print_table, progress_bar, say
 from .data import Data, Structures
 
 if TYPE_CHECKING:
@@ -59,22 +60,29 @@ def add(
     minutes: Annotated[float | None, typer.Option(metavar="N", help="Finish within this time.")] = None,
     iterations: Annotated[int | None, typer.Option(metavar="N", help="Train this long, repeatably.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides the held-out patients and the training.")] = 0,
+    yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Learn structures from labelled scans, as a new step."""
-    with progress_bar() as progress:
-        step = medcss.Site.open(site).add(
-            data, structures, minutes=minutes, iterations=iterations, seed=seed, progress=progress
-        )
+    opened = medcss.Site.open(site)
+    learn = partial(opened.add, data, structures, minutes=minutes, iterations=iterations, seed=seed)
+    try:
+        with progress_bar() as progress:
+            step = learn(trust_labels=yes, progress=progress)
+    except LabelMixUpError as error:
+        confirm(f"{error} Learn these labels as they are?", yes=False)
+        with progress_bar() as progress:
+            step = learn(trust_labels=True, progress=progress)
     if step is None:
         return
     if as_json:
         print_json(step)
         return
     names = ", ".join(step.structures)
-    say(f"Step {step.number}: learned {names} from {step.patients} patients in {step.seconds:.0f} s.")
+    say(f"Step {step.number}: learned {names} from {step.patients} patients in {step.seconds:.0f} s ({step.device}).")
     if step.dice:
-        print_dice(f"Dice on {step.held_out} held out", {step.number: step.dice})
+        rows = [(name, _number(step.dice_before.get(name), 3), _number(dice, 3)) for name, dice in step.dice.items()]
+        print_table(f"The site's Dice on {step.held_out} held out", ("structure", "before", "after"), rows)
     if step.agreement:
         print_dice("Agreement with the old model (not accuracy)", {step.number: step.agreement})
 

@@ -65,6 +65,8 @@ class Training(Record):
     dice_weight: NonNegativeFloat = 1.0
     held_out: float = Field(default=0.1, ge=0, le=0.5)
     precision: Literal["auto", "fp32"] = "auto"
+    cuda_graph: bool = False
+    compile: bool = False
 
 
 class Star(Record):

@@ -15,6 +15,10 @@ class DataError(MedcssError):
     """A scan, a label or a data set cannot be used as it is."""
 
 
+class LabelMixUpError(DataError):
+    """A label seems to show another structure than the one that it names. The user may know better."""
+
+
 class ConfigError(MedcssError):
     """A config file, a policy file or an option is wrong."""
 

@@ -21,7 +21,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 DISTINCT = sorted(METHODS.keys() - {"joint", "star-m"})
 RECORDABLE = [name for name in DISTINCT if METHODS[name].recordable]
-SETTINGS = {"weights": "random", "training": {"precision": "fp32"}, "model": {"stages": 2, "decoder_widths": [16]}}
+SETTINGS = {
+    "weights": "random",
+    "training": {"precision": "fp32", "cuda_graph": True},
+    "model": {"stages": 2, "decoder_widths": [16]},
+}
 
 
 def batches(device, channel):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from medcss.engine.metrics import Score, score
 from medcss.engine.optimisers import KERNEL_RATE, Muon, orthogonalise
-from medcss.io.volume import Mask
+from medcss.io.volume import Labels, Mask, SkippedSlices
 from medcss.memory.moments import RIDGE, Moments
 from medcss.memory.prototype import NORM_CLIP, Prototype
 from medcss.models.device import Hardware
@@ -71,7 +71,7 @@ def test_metrics(seed):
     a, b = (field > np.quantile(field, 0.8) for field in noise)
     surfaces = [np.argwhere(mask & ~ndimage.binary_erosion(mask)) * spacing for mask in (a, b)]
     there, back = cdist(*surfaces).min(1), cdist(*surfaces).min(0)
-    found = score(Mask.of(a), Mask.of(b), None, spacing.tolist(), 2)
+    found = score(Mask.of(a), Labels({"": Mask.of(b)}), "", spacing.tolist(), 2)
     assert found.dice == pytest.approx(2 * (a & b).sum() / (a.sum() + b.sum()))
     assert found.hd95_mm == pytest.approx(max(np.percentile(there, 95), np.percentile(back, 95)), rel=1e-5)
     assert found.surface_dice == pytest.approx(((there <= 2).sum() + (back <= 2).sum()) / (len(there) + len(back)))
@@ -81,12 +81,22 @@ def test_empty_and_ignored_masks():
     empty, dot, bar = np.zeros((3, 5, 5, 5), bool)
     dot[2, 2, 2] = bar[2, 2, 2:] = True
 
-    def scored(*arrays):
-        return score(*(None if array is None else Mask.of(array) for array in arrays), [1, 1, 1], 1)
+    def scored(found, truth, ignored):
+        labels = Labels({"": Mask.of(truth)}, None if ignored is None else Mask.of(ignored))
+        return score(Mask.of(found), labels, "", [1, 1, 1], 1)
 
     assert scored(empty, empty, None) == Score(None, None, None)
     assert scored(empty, dot, None) == scored(dot, empty, None) == Score(0, None, 0)
     assert scored(dot, bar, bar & ~dot) == Score(1, 0, 1)
+
+
+def test_skipped_slices_count_in_no_score():
+    found, truth = np.zeros((2, 20, 20, 11), bool)
+    found[2:14, 2:18], truth[2:18, 2:18, ::5] = True, True
+    labels = Labels({"": Mask.of(truth)}, skipped={"": SkippedSlices(2, np.arange(11) % 5 > 0)})
+    assert score(Mask.of(truth.any(2, keepdims=True).repeat(11, 2)), labels, "", [1, 1, 1], 1) == Score(1, 0, 1)
+    short = score(Mask.of(found), labels, "", [1, 1, 1], 1)
+    assert (short.dice, short.hd95_mm) == (pytest.approx(6 / 7), 4) and short.surface_dice < 0.8
 
 
 def test_auc_counts_pairs_and_its_interval_narrows():

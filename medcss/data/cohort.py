@@ -24,8 +24,11 @@ class Cohort:
         self._waiting: deque[Callable[[], Scan]] = deque()
         self._reader = ThreadPoolExecutor(1)
         self._coming: Future[Scan] | None = None
+        self.sparse = False
+        """Whether any scan has skipped slices."""
 
     def add(self, scan: Scan, reload: Callable[[], Scan]) -> None:
+        self.sparse |= bool(scan.skipped)
         self._held.append(Entry(scan, reload))
         while len(self._held) > 1 and sum(entry.scan.nbytes for entry in self._held) > CACHE_BYTES:
             self._waiting.append(self._held.popleft().reload)

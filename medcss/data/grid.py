@@ -9,7 +9,7 @@ import torch
 from nibabel import orientations
 
 from medcss.data.plan import View
-from medcss.io.boxes import Box, bounding_box, intersect, relative, shifted, sizes
+from medcss.io.boxes import Box, bounding_box, intersect, relative, shifted, sizes, whole
 from medcss.io.volume import Volume
 
 KEEP_SLICES_WITHIN = 1.6
@@ -88,6 +88,16 @@ class Grid:
         values = torch.from_numpy(self.axes.apply(array)[relative(shared, box)].astype(np.float32, order="C"))
         patch = Patch(relative(shared, self.crop), values if floor is None else values.clamp_min_(floor))
         return resample(patch, sizes(self.crop), self.shape)
+
+    def enter_slices(self, axis: int, chosen: np.ndarray) -> Patch:
+        """The share of each voxel that lies in the `chosen` slices across one axis of the scan."""
+        own = self.axes.order.index(axis)
+        shares = torch.from_numpy(
+            (chosen[::-1] if axis in self.axes.flipped else chosen)[self.crop[own]].copy()
+        ).float()
+        shares = _triangle_weights(len(shares), self.shape[own]) @ shares
+        along = [-1 if other == own else 1 for other in range(3)]
+        return Patch(whole(self.shape), shares.half().view(along).expand(self.shape))
 
     def leave(self, patch: Patch) -> Patch:
         """Bring values back to a box of the scan."""

@@ -38,8 +38,10 @@ class Sampler:
         ahead = (cutting.result() for _, cutting in read_ahead(draws, self._cut, threads=CUTTERS))
         for seed, windows, annotated in ahead if self.on_gpu else map(self._cut, draws):
             patches = self.augment.set_random_state(seed)(windows.to(self.device, non_blocking=True).float())
-            images, targets, ignored = patches.split([self.inputs, len(self.names), 1], dim=1)
-            yield Batch(images, targets, sent(annotated, self.device)[:, :, None, None], 1 - ignored)
+            layers = [self.inputs, len(self.names), 1, self.cohort.sparse * len(self.names)]
+            images, targets, ignored, skipped = patches.split(layers, dim=1)
+            drawn = sent(annotated, self.device)[:, :, None, None]
+            yield Batch(images, targets, drawn * (1 - skipped) if self.cohort.sparse else drawn, 1 - ignored)
 
     def _draws(self, start: int) -> Iterator[Draw]:
         for number in itertools.count():
@@ -52,4 +54,5 @@ class Sampler:
         """The seed of the batch's augmentation, and its windows."""
         number, scans = draw
         random = np.random.default_rng([*self.seed, number])
-        return int(random.integers(1 << 31)), *Cutter(scans, self.names, self.plan, random).cut(pinned=self.on_gpu)
+        cutter = Cutter(scans, self.names, self.plan, random, self.cohort.sparse)
+        return int(random.integers(1 << 31)), *cutter.cut(pinned=self.on_gpu)

@@ -23,6 +23,8 @@ POSITIONS = 2
 POSITION_MM = 100.0
 MARGIN_PIXELS = 4
 MAX_VOXELS = 1 << 29
+LEAST_KNOWN = 0.1
+"""A voxel counts as labelled from this share on. Resampling spreads a drawn slice over thicker ones."""
 
 
 def input_channels(view: View) -> int:
@@ -49,6 +51,8 @@ class Scan:
     targets: Mapping[str, Patch] = field(default_factory=dict)
     """The share of each voxel that a structure fills. A structure that is not here is unknown, not absent."""
     ignored: Patch | None = None
+    skipped: Mapping[str, Patch] = field(default_factory=dict)
+    """The share of each voxel on which nobody drew a structure. Its target there is only interpolated."""
     is_turned: bool = False
     """If so, its rows are the original slices, and the body goes on beyond them: inputs repeat the first and the
     last there, and labels are ignored."""
@@ -77,8 +81,12 @@ class Scan:
             patch = self.grid.enter(mask.box, mask.inside)
             return Patch(patch.box, patch.values.half())
 
-        targets = {name: enter(mask) for name, mask in labels.masks.items()}
-        return replace(self, targets=targets, ignored=enter(labels.ignored) if labels.ignored else None)
+        return replace(
+            self,
+            targets={name: enter(mask) for name, mask in labels.masks.items()},
+            ignored=enter(labels.ignored) if labels.ignored else None,
+            skipped={name: self.grid.enter_slices(s.axis, s.unlabelled) for name, s in labels.skipped.items()},
+        )
 
     def turned(self, plane: int) -> Self:
         """The same voxels, sliced across another axis. `grid` still describes the scan before it was turned."""
@@ -90,6 +98,7 @@ class Scan:
             outline=self.outline.turned(plane),
             targets={name: target.permuted(axes) for name, target in self.targets.items()},
             ignored=self.ignored and self.ignored.permuted(axes),
+            skipped={name: skipped.permuted(axes) for name, skipped in self.skipped.items()},
             is_turned=plane > 0,
         )
 
@@ -100,6 +109,15 @@ class Scan:
     @property
     def nbytes(self) -> int:
         return self.image.nbytes + sum(patch.values.nbytes for patch in self.targets.values())
+
+    def shows(self, name: str) -> bool:
+        """Whether a structure is labelled, and on the body."""
+        if name not in self.targets or not self.targets[name].values.numel():
+            return False
+        target = self.targets[name]
+        slices, rows, columns = target.box
+        on_body = self.outline.rows[slices, rows, None] & self.outline.columns[slices, None, columns]
+        return bool((on_body & (target.values.numpy() > 0)).any())
 
     def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
         """(slice, input channel, row, column). The window may reach beyond the scan."""
@@ -132,13 +150,18 @@ class Scan:
             target[:, :first], target[:, last:] = target[:, first, None], target[:, last, None]
 
     def copy_labels(self, names: Sequence[str], index: int, window: Box, target: np.ndarray) -> None:
-        box = (slice(index, index + 1), *window)
-        target[:] = 0
+        copy_sections([*map(self.targets.get, names), self.ignored], index, window, target)
         if self.is_turned:
             target[-1, : max(-window[0].start, 0)] = target[-1, self.shape[1] - window[0].start :] = 1
-        for patch, part in zip([*map(self.targets.get, names), self.ignored], target[:, None], strict=True):
-            if patch is not None and all(sizes(shared := intersect(box, patch.box))):
-                part[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]
+
+
+def copy_sections(patches: Sequence[Patch | None], index: int, window: Box, target: np.ndarray) -> None:
+    """Fill each layer of `target` with one patch's values in a window of slice `index`."""
+    box = (slice(index, index + 1), *window)
+    target[:] = 0
+    for patch, layer in zip(patches, target[:, None], strict=True):
+        if patch is not None and all(sizes(shared := intersect(box, patch.box))):
+            layer[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]
 
 
 def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> tuple[torch.Tensor, ...]:

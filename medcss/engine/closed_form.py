@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from medcss.data.plan import View
 from medcss.data.points import sample_points, surroundings
-from medcss.data.scan import Scan
+from medcss.data.scan import LEAST_KNOWN, Scan
 from medcss.engine.backbone import Backbone
 from medcss.engine.inference import Reader, Stages
 from medcss.engine.windows import chunks, narrowed, window_of
@@ -33,7 +33,10 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
     features, device = backbone.random_features(view), backbone.hardware.device
     points = sample_points(scan, names, view)
     patches = [p for name in names for p in (scan.targets[name], surroundings(scan.targets[name], scan, view))]
-    scan = replace(scan, targets={str(column): patch for column, patch in enumerate(patches)})
+    skipped = [scan.skipped.get(name) for name in names]
+    # The structures share their samples, so a slice that any of them was drawn on counts for all.
+    undrawn = [patch for patch in skipped if patch] if all(skipped) else []
+    scan = replace(scan, targets={str(column): patch for column, patch in enumerate([*patches, *undrawn])})
     levels, targets = [], []
     for slices in chunks(np.unique(points[:, 0]).tolist(), scan.shape[1:], view.zoom):
         if not (body := window_of(scan, slices, view.zoom)):
@@ -47,9 +50,10 @@ def scan_moments(scan: Scan, names: Sequence[str], view: View, backbone: Backbon
         local = np.column_stack([np.searchsorted(slices, local[:, 0]), local[:, 1:] * view.zoom // 2])
         cells = torch.from_numpy(local[((local >= 0) & (local < labels[:, 0].shape)).all(1)])
         values = labels.movedim(1, -1)[*cells.T]
-        if (valid := values[:, -1] < 0.5).any():
+        unknown = values[:, -1].maximum(values[:, len(patches) : -1].amin(1)) if undrawn else values[:, -1]
+        if (valid := unknown < 1 - LEAST_KNOWN).any():
             levels.append(features.at(maps, cells[valid].to(device)))
-            targets.append(values[valid, :-1].to(device))
+            targets.append(values[valid, : len(patches)].to(device))
     phi = torch.cat(levels) if levels else torch.zeros(1, SIZE, device=device)
     y = torch.cat(targets) if targets else torch.zeros(1, len(patches), device=device)
     sums = Moments.of(names, gram(phi).cpu().numpy(), (y.T @ phi.float()).T.cpu().numpy())

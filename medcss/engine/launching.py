@@ -26,9 +26,11 @@ def launcher(update: Update, method: Method, iterations: int | None) -> Iterator
         return
     encoders = [network.encoder for network in (method.network, method.teacher) if network]
     large = sum(parameter.numel() for parameter in encoders[0].parameters()) >= LARGE_ENCODER
-    alone = method.config.training.accumulate == Ranks.current().size == 1
-    with torch.cuda.device(device), compiled(encoders) if large and (iterations or 0) >= LONG_RUN else nullcontext():
-        yield Recording(update) if method.recordable and alone else update
+    training = method.config.training
+    worth_compiling = training.compile and large and (iterations or 0) >= LONG_RUN
+    alone = training.accumulate == Ranks.current().size == 1
+    with torch.cuda.device(device), compiled(encoders) if worth_compiling else nullcontext():
+        yield Recording(update) if training.cuda_graph and method.recordable and alone else update
 
 
 class Recording:

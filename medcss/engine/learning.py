@@ -3,7 +3,6 @@
 import itertools
 import secrets
 import time
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,26 +13,32 @@ import torch
 
 from medcss.config import FROZEN_METHODS, Config
 from medcss.data.cohort import Cohort
+from medcss.data.grid import Patch
 from medcss.data.intensity import mismatch
+from medcss.data.interpolation import interpolate_labels
 from medcss.data.plan import Plan
 from medcss.data.sampler import Sampler
 from medcss.data.scan import Scan
 from medcss.data.split import hold_out
-from medcss.data.survey import Survey, is_single, make_plan
+from medcss.data.survey import Survey, has_fixed_place, is_single, make_plan
 from medcss.engine.allowance import Allowance, Progress, silent
 from medcss.engine.backbone import Backbone
 from medcss.engine.checkpoint import Checkpoint
 from medcss.engine.distributed import Ranks
 from medcss.engine.inference import network_inputs
 from medcss.engine.loop import Budget, train
+from medcss.engine.mixups import refuse_mixups
 from medcss.engine.recording import Recorder, outside_the_body, same_cohort
 from medcss.engine.review import Review
+from medcss.engine.segmenter import Segmenter
 from medcss.engine.sources import require_encoder
 from medcss.engine.steps import Learned, Step, shared_network, weights_of
-from medcss.errors import DataError, TrainingError
+from medcss.errors import DataError, TrainingError, out_of_memory_as
 from medcss.io.ahead import read_ahead
+from medcss.io.boxes import whole
 from medcss.io.check import check_dataset
 from medcss.io.dataset import Case, Dataset
+from medcss.io.names import mirrored
 from medcss.io.volume import Labels, Volume
 from medcss.memory.statistics import Statistics
 from medcss.methods.base import Lesson, Method
@@ -60,20 +65,15 @@ def learn(
     seed: int = 0,
     progress: Progress = silent,
     checkpoint: Path | None = None,
+    check_labels: bool = False,
 ) -> Learned | None:
     """Learn the data set's structures. Under `torchrun`, ranks other than the first only train, and return None."""
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            return Learner(config, dataset, earlier, allowance, seed, progress, checkpoint).run()
-    except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator raises a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise TrainingError(
-            "out of memory, so nothing was stored. In the config, lower plan.batch or plan.patch, or raise"
-            " plan.pixel_mm."
-        ) from None
+    too_large = TrainingError(
+        "out of memory, so nothing was stored. In the config, lower plan.batch or plan.patch, or raise plan.pixel_mm."
+    )
+    with out_of_memory_as(too_large), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return Learner(config, dataset, earlier, allowance, seed, progress, checkpoint, check_labels).run()
 
 
 class Loaded(NamedTuple):
@@ -93,11 +93,15 @@ class Learner:
         seed: int,
         progress: Progress,
         checkpoint: Path | None,
+        check_labels: bool,
     ) -> None:
         self.config, self.dataset, self.earlier = config, dataset, earlier
         self.allowance, self.seed, self.progress, self.checkpoint = allowance, seed, progress, checkpoint
         self.ranks, self.names = Ranks.current(), dataset.structures
-        self.hardware = Hardware.of(config)
+        self.hardware, self.check_labels = Hardware.of(config), check_labels
+        self.on_body: dict[str, set[str]] = {name: set() for name in self.names}
+        """The patients in whom each structure is labelled, and on the body."""
+        self.checksum = 0.0
         self.shared = earlier if config.method not in FROZEN_METHODS else ()
         """The steps whose network this one goes on training."""
         self.surveys = self._check()
@@ -116,6 +120,7 @@ class Learner:
         backbone = Backbone(self.config)
         for step in self.earlier:
             require_encoder(step, backbone)
+        self._refuse_mixups(backbone)
         recorder = Recorder(self.dataset, self.plan.view, backbone)
         self._read(recorder)
         statistics, leakage = self._new_statistics(recorder), recorder.leakage()
@@ -131,6 +136,7 @@ class Learner:
     def _cumulative_step(self) -> Learned | None:
         """The site's one network trains on."""
         encoder = None if self.shared else load_encoder(self.config.model, self.config.weights)
+        self._refuse_mixups(None)
         self._read(None)
         method, iterations = self._train(encoder)
         if not self.ranks.first:
@@ -144,9 +150,18 @@ class Learner:
 
     def _scored(self, step: Learned, backbone: Backbone | None) -> StepRecord:
         self.progress("Scoring", 0)
-        dice, agreement = self.review.score(step, self.shared, backbone)
-        seconds = round(self.allowance.elapsed, 1)
-        return step.record.model_copy(update={"dice": dice, "agreement": agreement, "seconds": seconds})
+        scores = self.review.score(step, self.shared or self._knowing(), backbone)
+        return step.record.model_copy(update=scores | {"seconds": round(self.allowance.elapsed, 1)})
+
+    def _knowing(self) -> list[Step]:
+        """The earlier steps that know one of these structures. No other step has a part in their masks."""
+        return [step for step in self.earlier if set(self.names) & set(step.record.names)]
+
+    def _refuse_mixups(self, backbone: Backbone | None) -> None:
+        known = list(dict.fromkeys(name for step in self.earlier for name in step.record.names))
+        if self.check_labels and any(name == other or mirrored(name, other) for name in self.names for other in known):
+            self.progress("Comparing with the site", 0)
+            refuse_mixups(Segmenter(self.config, self.earlier, backbone), known, self.surveys)
 
     def _check(self) -> dict[Case, Survey]:
         surveys = {}
@@ -172,10 +187,14 @@ class Learner:
             self.allowance.require()
             (image, labels, scan, seconds), held_out = loading.result(), case.patient in self.held_out
             self.review.add(case, scan, seconds, held_out=held_out)
+            self.checksum += (done + 1) * _checksum(scan, self.names)
+            shown = set(filter(scan.shows, self.names))
+            for name in shown:
+                self.on_body[name].add(case.patient)
             if recorder:
                 recorder.add(case, image, labels, scan, held_out=held_out)
             if not held_out:
-                unseen -= {name for name, target in scan.targets.items() if target.values.numel()}
+                unseen -= shown
                 if self.config.method in METHODS:
                     self.cohort.add(scan, partial(lambda again: self._load(again).scan, case))
         if unseen:
@@ -186,7 +205,7 @@ class Learner:
         if reason := mismatch(self.plan.view, image):
             remedy = "A branch site can learn from several kinds of scan." if self.shared else "Leave the scan out."
             raise DataError(f"{case.name}: the step cannot read it, since {reason}. {remedy}")
-        labels = case.load_labels(image, self.names)
+        labels = interpolate_labels(case.load_labels(image, self.names), image.spacing)
         return Loaded(image, labels, Scan.of(image, self.plan.view).with_labels(labels), time.monotonic() - started)
 
     def _new_statistics(self, recorder: Recorder) -> Statistics:
@@ -228,12 +247,10 @@ class Learner:
         return method, train(method, batches, budget, partial(self.progress, "Training"), checkpoint)
 
     def _task(self) -> str:
-        """What makes two adds the same. Of the cohort, it takes only sums over all cases."""
-        cases = enumerate(self.surveys.values(), start=1)
-        cohort = sum(n * (case.body_mm.sum() + sum(s.depth_mm for s in case.shapes.values())) for n, case in cases)
+        """What makes two adds the same. Of the cohort, it takes only one sum over all cases."""
         earlier = [step.record.id for step in self.shared]
         budget = (self.allowance.minutes, self.allowance.iterations, self.seed, self.ranks.size)
-        return repr((self.config, self.plan, self.names, earlier, budget, len(self.labelled), float(cohort)))
+        return repr((self.config, self.plan, self.names, earlier, budget, len(self.labelled), self.checksum))
 
     def _budget(self, method: Method, epoch: int) -> Budget:
         if self.allowance.minutes is None:
@@ -245,11 +262,17 @@ class Learner:
 
     def _record(self, encoder_hash: str, iterations: int, leakage: Sequence[Leakage]) -> StepRecord:
         first = self.shared[0].record if self.shared else None
-        patients, surveys = Counter(itertools.chain(*self.labelled.values())), list(self.surveys.values())
+        surveys = list(self.surveys.values())
+        structures = tuple(
+            Structure(
+                name=n, patients=len(patients), single=is_single(surveys, n), fixed_place=has_fixed_place(surveys, n)
+            )
+            for n, patients in self.on_body.items()
+        )
         return StepRecord(
             id=secrets.token_hex(16),
             method=self.config.method,
-            structures=tuple(Structure(name=n, patients=patients[n], single=is_single(surveys, n)) for n in self.names),
+            structures=structures,
             plan=self.plan,
             model=first.model if first else self.config.model,
             encoder_hash=encoder_hash,
@@ -259,5 +282,22 @@ class Learner:
             seed=self.seed,
             iterations=iterations,
             seconds=0,
+            device=str(self.hardware),
             leakage=tuple(leakage),
         )
+
+
+def _checksum(scan: Scan, names: Sequence[str]) -> float:
+    """A sum that changes with the scan, with any label, and with which name a label has."""
+    image = Patch(whole(scan.shape), scan.image[:, ::3, ::3, ::3].flatten(0, 1))
+    parts = [image, scan.ignored, *map(scan.targets.get, names)]
+    return sum(number * (1 + _weighted_sum(part)) for number, part in enumerate(parts, start=1) if part)
+
+
+def _weighted_sum(patch: Patch) -> float:
+    """Each value counts by its place."""
+    total = 0.0
+    for axis, side in enumerate(patch.box):
+        profile = patch.values.numpy().sum(tuple({0, 1, 2} - {axis}), dtype=float)
+        total += float(profile @ np.sqrt(1 + axis + side.start + np.arange(len(profile))))
+    return total

@@ -24,6 +24,8 @@ from medcss.privacy.schema import Leakage
 
 PROBES = 12
 """The most patients, on either side, whose own moments are held for the membership test."""
+ROUNDING = 0.025
+"""bf16 moves a prototype by up to 0.014 from where fp32 puts it. Two patients lie 0.2 to 0.5 apart."""
 
 Key = TypeVar("Key")
 Sum = TypeVar("Sum", Moments, Prototype)
@@ -55,7 +57,7 @@ class Recorder:
     def add(self, case: Case, image: Volume, labels: Labels, scan: Scan, *, held_out: bool) -> None:
         tally, describer = self.others if held_out else self.members, Describer(image, self.backbone)
         for name, mask in labels.masks.items():
-            if look := describer.describe(mask):
+            if scan.shows(name) and (look := describer.describe(mask)):
                 _accumulate(tally.looks.setdefault(name, {}), case.patient, look)
         for group in self.groups:
             if group[0] in labels.masks:
@@ -101,5 +103,11 @@ def same_cohort(first: Statistics, second: Statistics) -> Sequence[str]:
     return [
         name
         for name, a in first.prototypes.items()
-        if (b := second.prototypes.get(name)) and a.count == b.count and np.linalg.norm(a.mean - b.mean) < 2e-3
+        if name in second.prototypes and _is_same(a, second.prototypes[name])
     ]
+
+
+def _is_same(a: Prototype, b: Prototype) -> bool:
+    between_cohorts = np.sqrt(2 * a.patient_variance / a.count) if a.count > 1 else np.inf
+    distance = float(np.linalg.norm(a.mean - b.mean))
+    return a.count == b.count and distance < min(ROUNDING, between_cohorts / 2 + 2e-3)

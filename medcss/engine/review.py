@@ -84,28 +84,27 @@ class Review:
         members, others = ([self._fit(method, probe) for probe in self.probes[side].values()] for side in (False, True))
         return [leakage("weights", np.array(members), others)] if members and others else []
 
-    def score(
-        self, step: Step, shared: Sequence[Step], backbone: Backbone | None
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """Dice on the held-out patients; and for older structures, Dice between the masks before and after."""
-        cases = self.held_out or (self.spare if shared else {})
+    def score(self, step: Step, earlier: Sequence[Step], backbone: Backbone | None) -> dict[str, dict[str, float]]:
+        """The site's Dice on the held-out patients, before and after; and in one network, old masks' agreement."""
+        cases = self.held_out or (self.spare if step.record.cumulative and earlier else {})
         if not cases:
-            return {}, {}
-        segmenter, longest = Segmenter(self.config, [*shared, step], backbone), 0.0
-        accuracy: dict[str, list[float | None]] = defaultdict(list)
-        agreement: dict[str, list[float | None]] = defaultdict(list)
+            return {}
+        segmenter, longest = Segmenter(self.config, [*earlier, step], backbone), 0.0
+        scores: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
         for case in cases:
             if longest and self.allowance.left < longest:
                 break
             started, image = time.monotonic(), case.load_image()
-            before, after = segmenter.read_after(image, [len(shared), len(shared) + 1])
-            for name, old in before.findings.items():
-                agreement[name].append(dice(after.findings[name].mask, old.mask))
+            before, after = segmenter.read_after(image, [len(earlier), len(earlier) + 1])
+            for name, old in before.findings.items() if step.record.cumulative else ():
+                scores["agreement"][name].append(dice(after.findings[name].mask, old.mask))
             labels = case.load_labels(image, self.names if self.held_out else ())
             for name, truth in labels.masks.items():
-                accuracy[name].append(dice(after.findings[name].mask, truth, labels.ignored))
+                for field, reading in (("dice_before", before), ("dice", after)):
+                    if name in reading.findings:
+                        scores[field][name].append(dice(reading.findings[name].mask, truth, labels.unknown(name)))
             longest = max(longest, time.monotonic() - started)
-        return _means(accuracy), _means(agreement)
+        return {field: _means(values) for field, values in scores.items()}
 
     def _probe(self, scan: Scan) -> Probe | None:
         boxes = [target.box for target in scan.targets.values() if target.values.numel()]

@@ -1,5 +1,6 @@
 """From a scan to its structures, by every source that may speak on it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -27,11 +28,21 @@ class Reading:
     """Structures that no step may look for in this kind of scan, and why."""
     silenced: tuple[str, ...]
     """Structures for which something was seen, but nothing like their prototypes."""
+    dropped_ml: Mapping[str, tuple[float, ...]]
+    """For structures that lost pieces as strays, the volume of each such piece."""
 
     @property
     def unlike(self) -> bool:
         """Whether no step recognises anything in the scan."""
         return not any(finding.mask.voxels for finding in self.findings.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """One source's probabilities for a structure, on the scan's own grid."""
+
+    probability: Patch
+    dropped_ml: tuple[float, ...]
 
 
 class Segmenter:
@@ -51,7 +62,7 @@ class Segmenter:
         seen = self._look(image, [source for source in sources if not refusals[source]])
         return [_settle(image, panel, seen, refusals) for panel in panels]
 
-    def _look(self, image: Volume, sources: Sequence[Source]) -> dict[Source, dict[str, Patch | None]]:
+    def _look(self, image: Volume, sources: Sequence[Source]) -> dict[Source, dict[str, Belief | None]]:
         # A bare file states no modality, and must be described as the step's own scans were.
         describer = cache(lambda modality: Describer(replace(image, modality=modality), self.sources.backbone))
         seen = {}
@@ -69,14 +80,17 @@ class Segmenter:
 
 def _believe(
     evidence: Mapping[str, Evidence], claims: Mapping[str, Claim], grid: Grid, describer: Callable[[], Describer]
-) -> dict[str, Patch | None]:
+) -> dict[str, Belief | None]:
     """For each structure that was seen, the first candidate that looks like its prototype, on the scan's own grid."""
-    believed: dict[str, Patch | None] = {}
+    believed: dict[str, Belief | None] = {}
     for name, claim in claims.items():
-        for candidate in map(grid.leave, candidates(evidence[name].probability(), single=claim.single)):
-            mask = Finding.of(candidate, grid.source_shape).mask
+        for candidate in candidates(evidence[name].probability(), single=claim.single, fixed_place=claim.fixed_place):
+            probability = grid.leave(candidate.probability)
+            mask = Finding.of(probability, grid.source_shape).mask
             if claim.prototype is None or ((look := describer().describe(mask)) and is_alike(look, claim.prototype)):
-                believed[name] = candidate
+                believed[name] = Belief(
+                    probability, tuple(n * math.prod(grid.spacing) / 1000 for n in candidate.dropped)
+                )
                 break
             believed[name] = None
     return believed
@@ -85,19 +99,22 @@ def _believe(
 def _settle(
     image: Volume,
     panel: Sequence[Source],
-    seen: Mapping[Source, Mapping[str, Patch | None]],
+    seen: Mapping[Source, Mapping[str, Belief | None]],
     refusals: Mapping[Source, str | None],
 ) -> Reading:
     """Each structure is the weighted mean of the sources that found it."""
-    findings, skipped, silenced = {}, {}, []
+    findings, skipped, silenced, dropped = {}, {}, [], {}
     for name in dict.fromkeys(name for source in panel for name in source.claims):
         knowing = [source for source in panel if name in source.claims]
         asked = [source for source in knowing if source in seen]
-        votes = [(patch, source.claims[name].say) for source in asked if (patch := seen[source].get(name))]
+        votes = [(belief, source.claims[name].say) for source in asked if (belief := seen[source].get(name))]
         total = sum(say for _, say in votes)
-        findings[name] = Finding.of(join([p for p, _ in votes], [say / total for _, say in votes]), image.shape)
+        mean = join([belief.probability for belief, _ in votes], [say / total for _, say in votes])
+        findings[name] = Finding.of(mean, image.shape)
+        if pieces := max((belief.dropped_ml for belief, _ in votes), key=sum, default=()):
+            dropped[name] = pieces
         if not asked:
             skipped[name] = str(refusals[knowing[0]])
         elif not votes and any(name in seen[source] for source in asked):
             silenced.append(name)
-    return Reading(findings, skipped, tuple(silenced))
+    return Reading(findings, skipped, tuple(silenced), dropped)

@@ -33,6 +33,7 @@ class Claim:
     say: float
     """Its weight among the sources that find the same structure."""
     single: bool
+    fixed_place: bool | None
     prototype: Prototype | None
 
 
@@ -81,7 +82,7 @@ class Sources:
 
     def _shared(self, steps: Sequence[Step]) -> Iterator[Source]:
         network = shared_network(steps, self.hardware)
-        claims = {s.name: Claim(1, s.single, None) for step in steps for s in step.record.structures}
+        claims = {s.name: Claim(1, s.single, s.fixed_place, None) for step in steps for s in step.record.structures}
         first = steps[0].record
         reader = Reader(list(claims), partial(probabilities, network, first.method), _stride(steps), first.plan.planes)
         yield Source(first.plan.view, reader, claims, network.encode)
@@ -141,5 +142,7 @@ def _claims(
         # A step that has a decoder speaks through that, although its moments are pooled too.
         say = sum(s.patients * (MOMENTS_SAY * (not step.has_weights) if closed_form else 1) for step, s in known)
         pooled = reduce(operator.add, (part.prototypes[name] for part in statistics))
-        claims[name] = Claim(say, all(structure.single for _, structure in known), pooled)
+        places = {structure.fixed_place for _, structure in known} - {None}
+        fixed_place = all(places) if places else None
+        claims[name] = Claim(say, all(structure.single for _, structure in known), fixed_place, pooled)
     return claims

@@ -13,6 +13,7 @@ from medcss.io.style import Style
 MAX_FILE_NAME_BYTES = 120
 MAX_LISTED = 40
 NUMBERED = re.compile(r"(?P<name>.+)=\s*(?P<values>[1-9]\d{0,4}(\s*\+\s*[1-9]\d{0,4})*)")
+SIDES = dict.fromkeys(("l", "lt", "lh", "left"), "left") | dict.fromkeys(("r", "rt", "rh", "right"), "right")
 
 ValueTable = Mapping[str, tuple[int, ...]]
 """The values that make up each structure in a label map."""
@@ -25,6 +26,17 @@ def fold(name: str) -> str:
 
 def _spaced(name: str) -> str:
     return re.sub(r"[\s_.\-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+
+
+def mirrored(first: str, second: str) -> bool:
+    """Whether two names differ in their side alone, as `left_kidney` and `Kidney_R` do."""
+
+    def parts(name: str) -> tuple[set[str], list[str]]:
+        words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+        return {SIDES[word] for word in words if word in SIDES}, [word for word in words if word not in SIDES]
+
+    (sides, words), (other_sides, other_words) = parts(first), parts(second)
+    return words == other_words and len(sides) == len(other_sides) == 1 and sides != other_sides
 
 
 def listed(names: Iterable[object]) -> str:

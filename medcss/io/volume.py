@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from medcss.io.boxes import Box, bounding_box, hull, relative, sizes
+from medcss.io.boxes import Box, bounding_box, hull, intersect, relative, sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +59,17 @@ class Mask:
         array[self.box] = self.inside
         return array
 
+    def within(self, box: Box) -> np.ndarray:
+        """Its booleans in any box of the grid."""
+        array = np.zeros(sizes(box), bool)
+        shared = intersect(box, self.box)
+        if all(sizes(shared)):
+            array[relative(shared, box)] = self.inside[relative(shared, self.box)]
+        return array
+
     def __or__(self, other: "Mask") -> "Mask":
         box = hull([self.box, other.box])
-        inside = np.zeros(sizes(box), bool)
-        for mask in (self, other):
-            if mask.inside.size:
-                inside[relative(mask.box, box)] |= mask.inside
-        return Mask(self.shape, box, inside)
+        return Mask(self.shape, box, self.within(box) | other.within(box))
 
 
 @dataclass(frozen=True, eq=False)

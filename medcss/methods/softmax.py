@@ -20,7 +20,7 @@ NESTED = 0.8
 def pool_unknown(logits: torch.Tensor, annotated: torch.Tensor) -> torch.Tensor:
     """Count each new class that a case does not annotate as background there, so that it is neither right nor wrong."""
     background, old, new = logits.tensor_split([1, logits.shape[1] - annotated.shape[1]], dim=1)
-    unknown = annotated == 0
+    unknown = annotated < 0.25
     background = torch.cat([background, new.masked_fill(~unknown, NEVER)], dim=1).logsumexp(1, keepdim=True)
     return torch.cat([background, old, new.masked_fill(unknown, NEVER)], dim=1)
 
@@ -91,7 +91,7 @@ class SoftmaxMethod(Method):
         shared, size = torch.zeros_like(holds), torch.zeros_like(holds)
         for batch in self.lesson.epoch():
             masks = self._masks(batch, self.teach(batch).logits if self.teacher else None) > 0.5
-            known = functional.pad(batch.annotated.flatten(1), (old, 0), value=1)
+            known = functional.pad(batch.annotated.amax((2, 3)), (old, 0), value=1)
             with torch.autocast(holds.device.type, enabled=False):
                 shared += cells(masks).float().T @ cells(masks).float()
                 size += known.T @ masks.sum((2, 3)).float()

@@ -155,7 +155,7 @@ class Star(Method):
             return image.sum()
         taught = self.teach(batch)
         features, old = output.features.float(), taught.logits.amax(1, keepdim=True) > TEACHER_LOGIT
-        background = on_grid(batch.unlabelled * ~old, features) * batch.annotated
+        background = on_grid(batch.unlabelled * ~old * batch.annotated, features)
         replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()
         total = mbce(image, replayed, self.replay.shares, head(output.features).float(), background, self.repetition)
         held = batch.unlabelled * old

@@ -16,9 +16,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class Structure(Record):
     name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
     patients: PositiveInt
-    """Patients in whom it was found: those behind its prototype."""
+    """Patients in whom it was labelled, on the body."""
     single: bool
     """Whether it was one connected piece in nearly every scan."""
+    fixed_place: bool | None = None
+    """Whether it lay in the same place in every patient, unlike a lesion. None if that is not known."""
 
 
 class Leakage(Record):
@@ -50,8 +52,11 @@ class StepRecord(Record):
     seed: NonNegativeInt
     iterations: NonNegativeInt
     seconds: NonNegativeFloat
+    device: str | None = Field(default=None, max_length=100)
     dice: dict[str, Fraction] = Field(default_factory=dict)
-    """Mean over the held-out patients."""
+    """Of the site with this step, as a mean over the held-out patients."""
+    dice_before: dict[str, Fraction] = Field(default_factory=dict)
+    """The same without it, for the structures that the site knew."""
     agreement: dict[str, Fraction] = Field(default_factory=dict)
     """Dice between the old and the new model's masks of each older structure. It is not accuracy."""
     leakage: tuple[Leakage, ...] = ()
@@ -63,7 +68,7 @@ class StepRecord(Record):
     @property
     def free_text(self) -> tuple[str, ...]:
         """Every string in the record that a user chose."""
-        return *self.names, *self.dice, *self.agreement
+        return *self.names, *self.dice, *self.dice_before, *self.agreement
 
     @property
     def cumulative(self) -> bool:
@@ -73,4 +78,5 @@ class StepRecord(Record):
     @property
     def smallest_cohort(self) -> int:
         """The fewest patients behind any of the step's own statistics."""
-        return min([self.patients, *(structure.patients for structure in self.structures)])
+        unused = self.held_out if self.cumulative else 0
+        return max(1, min([self.patients, *(structure.patients for structure in self.structures)]) - unused)

@@ -144,7 +144,7 @@ class Benchmark:
             per_class=last.per_class,
             stored_bytes=last.stored_bytes,
             seconds=sum(step.seconds for step in steps),
-            hardware=_describe(Hardware.of(self.experiment)),
+            hardware=f"{Ranks.current().size} x {Hardware.of(self.experiment)}",
             steps=tuple(steps),
             published=papers if self.setting == "overlapped" else (),
             settings=self.experiment.model_dump(mode="json"),
@@ -158,9 +158,3 @@ def _write(results: Results, output: Path) -> None:
         with atomic_path(output / name) as draft:
             draft.write_text(text, encoding="utf-8")
     draw_curve(results, output / "steps.png")
-
-
-def _describe(hardware: Hardware) -> str:
-    cuda = hardware.device.type == "cuda"
-    device = torch.cuda.get_device_name(hardware.device) if cuda else f"CPU, threads: {torch.get_num_threads()}"
-    return f"{Ranks.current().size} x {device}, {str(hardware.dtype).removeprefix('torch.')}"

@@ -93,7 +93,7 @@ class MedicalStudy(Study):
             image = case.load_image()
             found, labels = segmenter.read(image).findings, case.load_labels(image, names)
             own += [
-                (name, dice(found[name].mask, mask, labels.ignored))
+                (name, dice(found[name].mask, mask, labels.unknown(name)))
                 for name, mask in labels.masks.items()
                 if mask.voxels
             ]

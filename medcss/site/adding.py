@@ -22,6 +22,7 @@ def add_step(
     allowance: Allowance,
     seed: int,
     progress: Progress,
+    trust_labels: bool,
 ) -> Step | None:
     if not 0 <= seed < 1 << 32:
         raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
@@ -34,7 +35,16 @@ def add_step(
     with store.writing() if Ranks.current().first else nullcontext():
         _refuse_conflicts(store, dataset)  # Another process may have added a step since the site was opened.
         steps, checkpoint = store.usable_steps, store.path / CHECKPOINT
-        learned = learn(store.config, dataset, steps, allowance, seed=seed, progress=progress, checkpoint=checkpoint)
+        learned = learn(
+            store.config,
+            dataset,
+            steps,
+            allowance,
+            seed=seed,
+            progress=progress,
+            checkpoint=checkpoint,
+            check_labels=not trust_labels,
+        )
         if learned is None:
             return None
         step = store.add_step(learned.record, learned.statistics(), learned.weights())

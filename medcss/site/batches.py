@@ -43,7 +43,7 @@ def require_outside(store: Store, output: Path) -> None:
 
 
 def remark(case: str, reading: "Reading") -> None:
-    """Say why a mask is empty, where the reason is not simply that nothing was seen."""
+    """Tell of every empty mask, and of every piece that was dropped."""
     reasons = dict.fromkeys(reading.skipped.values())
     for reason in reasons:
         names = listed(name for name in reading.skipped if reading.skipped[name] == reason)
@@ -52,5 +52,11 @@ def remark(case: str, reading: "Reading") -> None:
         log.warning("%s: the step for %s was skipped, since %s", case, names, reason)
     if reading.unlike:
         log.warning("%s: unlike the scans of every step, or holds none of their structures; its masks are empty", case)
-    elif reading.silenced:
+        return
+    if reading.silenced:
         log.warning("%s: left empty, since nothing in it is like what was learned: %s", case, listed(reading.silenced))
+    explained = {*reading.skipped, *reading.silenced}
+    if empty := [name for name, found in reading.findings.items() if not found.mask.voxels and name not in explained]:
+        log.warning("%s: not found, so left empty: %s", case, listed(empty))
+    if dropped := [f"{name} ({len(ml)}, {sum(ml):.2f} ml)" for name, ml in reading.dropped_ml.items()]:
+        log.warning("%s: stray pieces were dropped: %s", case, listed(dropped))

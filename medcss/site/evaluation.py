@@ -84,11 +84,11 @@ def evaluate(
         remark(case.name, readings[-1])
         own, after_step = [], {}
         for name, truth in labels.masks.items():
-            found = score(readings[-1].findings[name].mask, truth, labels.ignored, image.spacing.tolist(), tolerance_mm)
+            found = score(readings[-1].findings[name].mask, labels, name, image.spacing.tolist(), tolerance_mm)
             own.append(CaseScore(case.name, name, *astuple(found)))
             for step, reading in zip(steps, readings, strict=True):
                 if name in reading.findings:
-                    after_step[step.number, name] = dice(reading.findings[name].mask, truth, labels.ignored)
+                    after_step[step.number, name] = dice(reading.findings[name].mask, truth, labels.unknown(name))
         return own, after_step
 
     for case, loading in each_image(dataset.cases, "Evaluating", progress):

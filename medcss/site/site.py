@@ -52,16 +52,18 @@ class Site:
         minutes: float | None = None,
         iterations: int | None = None,
         seed: int = 0,
+        trust_labels: bool = False,
         progress: Progress = silent,
     ) -> StepSummary | None:
         """Learn structures as a new step. `minutes` bounds the whole call; with `iterations`, a seed repeats exactly.
 
-        It returns None only under `torchrun`, on the ranks other than the first.
+        A label that matches another known structure better than its own raises `LabelMixUpError`, unless
+        `trust_labels`. It returns None only under `torchrun`, on the ranks other than the first.
         """
         allowance = Allowance(minutes, iterations)
         from medcss.site.adding import add_step
 
-        step = add_step(self._current(), Path(data), structures, allowance, seed, progress)
+        step = add_step(self._current(), Path(data), structures, allowance, seed, progress, trust_labels)
         return StepSummary.of(step) if step else None
 
     def predict(

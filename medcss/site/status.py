@@ -19,9 +19,12 @@ class StepSummary:
     held_out: int
     iterations: int
     seconds: float
+    device: str | None
     plan: Plan | None
     dice: Mapping[str, float]
     """On the patients held out when the step was added. Empty if imported: the sender scored its own weights."""
+    dice_before: Mapping[str, float]
+    """Of the site without this step, on the same patients, for the structures that it knew."""
     agreement: Mapping[str, float]
     """For `star` and `pmcd`: Dice between the old and the new model's masks of older structures. It is not accuracy."""
 
@@ -39,6 +42,8 @@ class StepSummary:
             seconds=record.seconds,
             plan=None if step.public else record.plan,
             dice={} if step.imported else record.dice,
+            dice_before={} if step.imported else record.dice_before,
+            device=record.device,
             agreement=record.agreement,
         )
 
