@@ -1,6 +1,6 @@
 """A case: one scan, and what was annotated on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +12,7 @@ from medcss.io.guards import notice, remembering, without_notices
 from medcss.io.names import listed
 from medcss.io.sparse import find_skipped, thin_structures
 from medcss.io.volume import Labels, Mask, SkippedSlices, Volume
+from medcss.io.walk import mention_unread, walk
 
 
 class Scan(Protocol):
@@ -152,3 +153,9 @@ class Case:
                 f"{self.name}: '{name}' is annotated more than once: {places}. Remove or rename all but one."
             )
         return first
+
+
+def mention_unused(root: Path, folders: Iterable[Path], cases: Iterable[Case]) -> None:
+    """Name the files in a data set's folders that none of its cases reads."""
+    used = {file for case in cases for file in case.files}
+    mention_unread(root, (file for folder in folders for file in walk(folder) if file not in used))

@@ -3,22 +3,34 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from medcss.errors import DataError
-from medcss.io.case import Annotation, Case, Unreadable
-from medcss.io.files import FileScan, stem_of, volume_files
+from medcss.io.case import Annotation, Case, Lost, Scan, Unreadable, mention_unused
+from medcss.io.files import FileScan, by_stem, stem_of, volume_files
 from medcss.io.guards import reading
 from medcss.io.label_files import MAX_VALUE, LabelMap, slicer_segments, with_values
 from medcss.io.names import ValueTable, fold, listed
+from medcss.io.segments import drawn_values, has_default_names, with_table_names
 from medcss.records import explain
 
 MAX_JSON_BYTES = 32 << 20
+IGNORE = "ignore"
 MODALITIES = {
     "CT": r"(cb|ce|nc)?cta?",
     "MR": r"mr.*|t[12].*|flair|adc|dwi",
@@ -50,7 +62,7 @@ class Entry(Lenient):
 
 
 class Datalist(Lenient):
-    labels: dict[str, OneOrMore[str]] = {}
+    labels: dict[str, OneOrMore[StrictInt | str]] = {}
     modality: dict[str, str] | OneOrMore[str] = Field(
         default={}, validation_alias=AliasChoices("modality", "channel_names")
     )
@@ -91,29 +103,43 @@ def modality_of(channels: Iterable[str]) -> str | None:
     return codes.pop() if len(codes) == 1 else None
 
 
+def _is_keyed_by_value(labels: Mapping[str, Sequence[int | str]]) -> bool:
+    """Decathlon maps a value to a name, and nnU-Net a name to one value or several. A name may be a number too."""
+    items = [item for entry in labels.values() for item in entry]
+    if not all(str(item).isdecimal() for item in items):
+        return True
+    return all(map(str.isdecimal, labels)) and all(isinstance(item, str) for item in items)
+
+
 class Legend:
     """What the values in a data set's label maps mean: its own table, overlaid with the user's."""
 
-    def __init__(self, path: Path, labels: dict[str, list[str]], given: ValueTable) -> None:
+    def __init__(self, path: Path, labels: Mapping[str, Sequence[int | str]], given: ValueTable) -> None:
         self.path, self.given = path, given
         table: dict[str, tuple[int, ...]] = {}
-        for key, entry in labels.items():
-            # Decathlon maps a value to a name, and nnU-Net a name to one value or several.
-            name, values = (entry[0], [key]) if key.isdecimal() and len(entry) == 1 else (key, entry)
+        by_value = _is_keyed_by_value(labels)
+        for key, written in labels.items():
+            entry = list(map(str, written))
+            name, values = (entry[0], [key]) if by_value and key.isdecimal() and len(entry) == 1 else (key, entry)
             if not (name and values and all(re.fullmatch(r"\d{1,5}", v) and int(v) <= MAX_VALUE for v in values)):
                 raise DataError(
                     f"{path}: the label '{key}' needs a name, and values from 0 to {MAX_VALUE}. Correct it."
                 )
             table[name] = (*table.get(name, ()), *map(int, values))
         self.declared = frozenset(v for values in (*table.values(), *given.values()) for v in values) if table else None
-        self.ignore = table.pop("ignore", ())
+        self.ignore = table.pop(IGNORE, ())
         self.table = {name: values for name, values in sorted(table.items(), key=itemgetter(1)) if 0 not in values}
 
     def annotation(self, path: Path, annotated: list[str] | None = None) -> Annotation:
         try:
-            if annotated is None and not self.given and (segments := slicer_segments(path)):
-                return segments
-            return LabelMap(path, self._values(annotated), self.ignore, self.declared)
+            segments = slicer_segments(path)
+            if not segments:
+                return LabelMap(path, self._values(annotated), self.ignore, self.declared)
+            if self.given or annotated is not None or (self.table and has_default_names(segments)):
+                return LabelMap(path, drawn_values(segments, self._values(annotated)), self.ignore, self.declared)
+            if not self.ignore:
+                return with_table_names(segments, self.table)
+            return replace(with_table_names(segments, self.table | {IGNORE: self.ignore}), ignore=IGNORE)
         except DataError as error:
             return Unreadable(path, str(error))
 
@@ -144,6 +170,8 @@ def datalist_cases(path: Path, given: ValueTable, *, with_test: bool) -> list[Ca
         twice = next(file for file, count in Counter(files).items() if count > 1)
         raise DataError(f"{path}: lists {twice} more than once. Keep one entry for each scan.")
     cases = cases or _nnunet_cases(path.parent, datalist, legend, with_test=with_test)
+    if not cases and (path.parent / "imagesTr").is_dir():
+        raise DataError(f"{path.parent / 'imagesTr'}: holds no .nii, .nii.gz, .nrrd or .mha file. Convert the scans.")
     if not cases:
         raise DataError(f"{path}: lists no case, and there is no imagesTr beside it. Put the cases under 'training'.")
     return cases
@@ -161,19 +189,33 @@ def _listed_case(root: Path, entry: Entry, datalist: Datalist, legend: Legend) -
 
 def _nnunet_cases(root: Path, datalist: Datalist, legend: Legend, *, with_test: bool) -> list[Case]:
     count = len(datalist.channels)
+    parts = ("Tr", "Ts") if with_test else ("Tr",)
     cases = []
-    for part in ("Tr", "Ts") if with_test else ("Tr",):
-        labels = {stem_of(path): path for path in volume_files(root / f"labels{part}")}
+    for part in parts:
+        labels = by_stem(volume_files(root / f"labels{part}"))
         images = by_case(volume_files(root / f"images{part}"))
         for name in sorted({*images, *labels} if not with_test else images):
-            some = images[name][0] if name in images else labels[name]
+            some = (images.get(name) or labels[name])[0]
             suffix = some.name.removeprefix(stem_of(some))
             # The paths that should exist, so that a missing one is reported by its name.
             files = tuple(root / f"images{part}" / f"{name}_{n:04}{suffix}" for n in range(count))
-            label = labels.get(name, root / f"labels{part}" / f"{name}{suffix}")
-            scan = FileScan(files or tuple(images.get(name, ())), modality_of(datalist.channels), count or None)
-            cases.append(Case(name, name, scan, (legend.annotation(label),)))
-    return [case for case in cases if case.scan.files]
+            label_files = labels.get(name, [root / f"labels{part}" / f"{name}{suffix}"])
+            scan = _nnunet_scan(files, images.get(name, []), datalist)
+            cases.append(Case(name, name, scan, tuple(map(legend.annotation, label_files))))
+    cases = [case for case in cases if case.scan.files]
+    mention_unused(root, (root / f"{kind}{part}" for part in parts for kind in ("images", "labels")), cases)
+    return cases
+
+
+def _nnunet_scan(declared: tuple[Path, ...], found: list[Path], datalist: Datalist) -> Scan:
+    others = [path for path in found if path not in declared]
+    if declared and others:
+        problem = (
+            f"{others[0]}: is none of the channels that dataset.json declares ({listed(p.name for p in declared)}). "
+            "Declare it in channel_names, rename it, or move it away."
+        )
+        return Lost(tuple(found), problem)
+    return FileScan(declared or tuple(found), modality_of(datalist.channels), len(declared) or None)
 
 
 def by_case(files: Iterable[Path]) -> dict[str, list[Path]]:

@@ -10,9 +10,11 @@ from medcss.io.datalist import datalist_cases
 from medcss.io.files import entries, suffix_of
 from medcss.io.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.guards import notice
+from medcss.io.label_files import SlicerSegments
 from medcss.io.names import Selection, Spellings, ValueTable, file_names, listed
 from medcss.io.review import without_unreviewed
 from medcss.io.style import Style
+from medcss.io.walk import walk
 
 __all__ = ["Case", "Dataset", "find_scans", "read_dataset"]
 
@@ -74,6 +76,8 @@ def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spel
 
 def _why_no_structures(where: Path, cases: Sequence[Case]) -> str:
     unreadable = [annotation.problem for case in cases for annotation in case.unreadable]
+    if any(isinstance(annotation, SlicerSegments) for case in cases for annotation in case.annotations):
+        return f"{where}: its segments are empty and marked as not started. Draw them, or mark them as completed."
     if sum(len(case.annotations) for case in cases) > len(unreadable):
         return f"{where}: its labels have no names. Give them, as in --structures liver=1,spleen=2."
     return "\n".join(unreadable) or (
@@ -98,14 +102,29 @@ def _discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, 
     else:
         cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path, with_labels=not all_scans)
     if not cases:
-        datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
-        remedy = f"Name one of its datalists: {listed(datalists)}." if datalists else "Check the path."
-        raise DataError(f"{path}: no NIfTI, NRRD, MetaImage or DICOM scan is here. {remedy}")
+        raise DataError(f"{path}: holds no scan that medcss reads. {_remedy_for_no_scan(path)}")
     names = file_names(case.name for case in cases)
     return tuple(replace(case, name=name) for case, name in zip(cases, names, strict=True))
+
+
+def _remedy_for_no_scan(path: Path) -> str:
+    datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
+    if datalists:
+        return f"Name one of its datalists: {listed(datalists)}."
+    hidden = [entry.name for entry in sorted(path.glob(".*")) if entry.is_dir()]
+    if hidden:
+        return f"Hidden folders are not searched, so name the one with the scans: {listed(hidden)}."
+    if path.is_dir() and not entries(path):
+        return "Check the path."
+    return (
+        "Give a folder of .nii, .nii.gz, .nrrd or .mha files, a data set, or a DICOM export of CT, MR or PET. "
+        "Unpack an archive first."
+    )
 
 
 def _unsorted_cases(path: Path, *, with_labels: bool) -> list[Case]:
     from medcss.io.dicom.export import export_cases  # pydicom takes a while to import
 
-    return loose_cases(path) + export_cases(path, with_labels=with_labels)
+    loose = loose_cases(path)
+    taken = {file for case in loose for file in case.files}
+    return loose + export_cases(path, (file for file in walk(path) if file not in taken), with_labels=with_labels)

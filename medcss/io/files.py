@@ -1,6 +1,7 @@
 """Scans that are kept as volume files, in any of the formats."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def suffix_of(path: Path) -> str:
 
 def stem_of(path: Path) -> str:
     return SUFFIX.sub("", path.name)
+
+
+def by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
+    groups: dict[str, list[Path]] = {}
+    for path in files:
+        groups.setdefault(stem_of(path), []).append(path)
+    return groups
 
 
 def is_nifti(path: Path) -> bool:

@@ -1,10 +1,11 @@
 """Data sets and scans that are told by the layout of their folders."""
 
+import os
 from pathlib import Path
 
-from medcss.io.case import Annotation, Case, Unreadable
+from medcss.io.case import Annotation, Case, Unreadable, mention_unused
 from medcss.io.datalist import Legend, by_case, modality_of, read_datalist
-from medcss.io.files import FileScan, entries, stem_of, volume_files
+from medcss.io.files import FileScan, by_stem, entries, stem_of, volume_files
 from medcss.io.label_files import MaskFile
 from medcss.io.names import ValueTable
 
@@ -15,9 +16,7 @@ def paired_cases(root: Path, given: ValueTable) -> list[Case]:
         return []
     legend = legend_beside(root / "labels", given)
     labels = volume_files(root / "labels")
-    by_name: dict[str, list[Path]] = {}
-    for label in labels:
-        by_name.setdefault(stem_of(label), []).append(label)
+    by_name = by_stem(labels)
 
     def annotations(image: Path) -> tuple[Annotation, ...]:
         expected = root / "labels" / image.name
@@ -26,7 +25,9 @@ def paired_cases(root: Path, given: ValueTable) -> list[Case]:
 
     paired = set(map(stem_of, images))
     lost = [root / "images" / label.name for label in labels if stem_of(label) not in paired]
-    return [Case(stem_of(image), stem_of(image), FileScan((image,)), annotations(image)) for image in images + lost]
+    cases = [Case(stem_of(image), stem_of(image), FileScan((image,)), annotations(image)) for image in images + lost]
+    mention_unused(root, (root / "images", root / "labels"), cases)
+    return cases
 
 
 def legend_beside(folder: Path, given: ValueTable) -> Legend:
@@ -43,10 +44,16 @@ def totalsegmentator_cases(root: Path) -> list[Case]:
     for folder in folders:
         images = [path for path in volume_files(folder) if stem_of(path).lower() in ("ct", "mr", "mri")]
         masks = tuple(MaskFile(path, (stem_of(path),)) for path in volume_files(folder / "segmentations"))
-        name = folder.resolve().name
+        name = _real_name(folder)
         for image in images or ([folder / "ct.nii.gz"] if annotated and masks else []):
             cases.append(Case(name, name, FileScan((image,), modality_of([stem_of(image)])), masks))
+    if cases:
+        mention_unused(root, [root], cases)
     return cases
+
+
+def _real_name(folder: Path) -> str:
+    return Path(os.path.realpath(folder)).name  # Path.resolve raises on a loop of links
 
 
 def loose_cases(folder: Path) -> list[Case]:
@@ -54,7 +61,7 @@ def loose_cases(folder: Path) -> list[Case]:
     files = [path for path in volume_files(folder) if not path.name.lower().endswith(".seg.nrrd")]
     groups = by_case(files)
     numbered = all(stem_of(paths[0]) == f"{name}_0000" for name, paths in groups.items())
-    if numbered and (len(groups) > 1 or folder.resolve().name in ("imagesTr", "imagesTs")):
+    if numbered and (len(groups) > 1 or _real_name(folder) in ("imagesTr", "imagesTs")):
         return [Case(name, name, FileScan(tuple(paths))) for name, paths in groups.items()]
     return [file_case(path) for path in files]
 

@@ -73,6 +73,13 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise DataError(f"{path}: truncated, damaged or not {kind} ({cause}). Copy or export it again.") from None
 
 
+def report_cut(where: str, border: str, *, is_left: bool) -> None:
+    """Tell of a structure that goes beyond a border of its scan, or refuse it if nothing of it is left."""
+    if not is_left:
+        raise DataError(f"{where} lies wholly outside the scan. Export the scan that it was drawn on.")
+    notice(f"{where} goes on beyond the {border} of the scan, and is cut there")
+
+
 def sized(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
 

@@ -1,7 +1,7 @@
 """Labels that are kept as volume files: label maps, single masks and Slicer's segmentations."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from medcss.io import nifti, nrrd
 from medcss.io.boxes import Box, hull
 from medcss.io.files import is_nifti, read_volume, suffix_of
 from medcss.io.grid import Placement, mask_at, place
-from medcss.io.guards import notice, sized
+from medcss.io.guards import notice, report_cut, sized
 from medcss.io.names import ValueTable, fold, listed
 from medcss.io.volume import Labels, Mask, Volume
 
@@ -38,10 +38,15 @@ class Layer:
         found = find_objects(self.array.transpose((0, 1, 2)[::step]))
         return {value: box[::step] for value, box in enumerate(found, start=1) if box}
 
-    def mask(self, values: Collection[int]) -> Mask:
+    def mask(self, values: Collection[int], where: str | None = None) -> Mask:
+        """The voxels with these values. With `where`, a structure that the image does not hold whole is reported."""
         box = hull([self.boxes[value] for value in values if value in self.boxes])
         start = [side.start + offset for side, offset in zip(box, self.placement.start, strict=True)]
-        return mask_at(np.isin(self.array[box], list(values), kind="sort"), start, self.placement.shape)
+        inside = np.isin(self.array[box], list(values), kind="sort")
+        mask = mask_at(inside, start, self.placement.shape)
+        if where and mask.inside.shape != inside.shape:
+            report_cut(where, "edge", is_left=bool(mask.voxels))
+        return mask
 
 
 def read_layers(path: Path, image: Volume) -> list[Layer]:
@@ -115,7 +120,8 @@ class LabelMap(LabelFile):
         if self.declared is not None and (strays := sorted(set(layer.boxes) - self.declared)):
             notice(f"{self.path}: values that the data set does not name are read as background: {listed(strays)}")
         ignored = layer.mask(self.ignore)
-        return Labels({name: layer.mask(self.values[name]) for name in names}, ignored if ignored.voxels else None)
+        masks = {name: layer.mask(self.values[name], f"{self.path}: '{name}'") for name in names}
+        return Labels(masks, ignored if ignored.voxels else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +134,7 @@ class MaskFile(LabelFile):
         layer = _read_single_layer(self.path, image)
         if len(layer.boxes) > 1:
             raise DataError(f"{self.path}: has the values {listed(layer.boxes)}, and a mask has one. Split it.")
-        return Labels(dict.fromkeys(names, layer.mask(layer.boxes)))
+        return Labels(dict.fromkeys(names, layer.mask(layer.boxes, f"{self.path}: the mask")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,22 +142,36 @@ class SlicerSegments(LabelFile):
     """Named segments, on as many layers as their overlaps need."""
 
     segments: Sequence[nrrd.Segment]
+    """Those that were not started are unknown, not absent."""
+    ignore: str | None = None
+    """The name of the segment that stands for its data set's ignore label."""
 
     @property
     def names(self) -> Sequence[str]:
-        return [segment.name for segment in self.segments]
+        return [segment.name for segment in self.segments if segment.started and segment.name != self.ignore]
 
     def read(self, image: Volume, names: Sequence[str]) -> Labels:
         layers = read_layers(self.path, image)
         if not all(0 <= segment.layer < len(layers) for segment in self.segments):
             raise DataError(f"{self.path}: a segment is on a layer that the file lacks. Save it again in Slicer.")
-        return Labels({s.name: layers[s.layer].mask([s.value]) for s in self.segments if s.name in names})
+        wanted = [s for s in self.segments if s.started and (s.name in names or s.name == self.ignore)]
+        masks = {s.name: layers[s.layer].mask([s.value], f"{self.path}: '{s.name}'") for s in wanted}
+        ignored = masks.pop(self.ignore, None) if self.ignore else None
+        return Labels(masks, ignored if ignored and ignored.voxels else None)
 
 
 def slicer_segments(path: Path) -> SlicerSegments | None:
-    """The file's own named segments, if it has any."""
+    """The file's own named segments, if it has any. One that has voxels was started, whatever its status says."""
     segments = nrrd.read_segments(path) if suffix_of(path).endswith(".nrrd") else None
-    return SlicerSegments(path, segments) if segments else None
+    if not segments:
+        return None
+    if not all(segment.started for segment in segments):
+        layers = read_volume(path).array
+        segments = [
+            s if s.started else replace(s, started=bool((layers[s.layer : s.layer + 1] == s.value).any()))
+            for s in segments
+        ]
+    return SlicerSegments(path, segments)
 
 
 def with_values(table: ValueTable, given: ValueTable) -> Mapping[str, tuple[int, ...]]:

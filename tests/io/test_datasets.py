@@ -13,6 +13,7 @@ from medcss.io.check import check_dataset
 from medcss.io.dataset import find_scans, read_dataset
 from medcss.io.names import fold
 from medcss.io.style import Style
+from tests.io import export
 from tests.io.export import write_export
 from tests.io.phantom import numbered, phantom, save, write_datalist
 
@@ -225,3 +226,77 @@ def test_check_refuses_a_scan_that_is_not_in_the_units_of_the_others(modality, i
     save(tmp_path / "scans/c2.nii.gz", image.array[0] + 1024, image.affine)
     said = "note: c1, c2: said to be CT, but not in Hounsfield" if modality else "error: c0: in Hounsfield units"
     assert medcss("check", path, code=0 if modality else 1).err.startswith(said)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"background": 0, "3": 1, "1": 2},
+        {"background": "0", "3": "1", "1": "2"},
+        {"3": 1, "1": [2]},
+        {"0": "background", "1": "3", "2": "1"},
+        {"0": "background", "1": 3, "2": 1},
+        {"1": "3", "2": "1"},
+    ],
+)
+def test_names_that_are_numbers_are_not_taken_for_values(labels, image, masks, tmp_path):
+    dataset = read_dataset(write_datalist(tmp_path, labels=labels))
+    read = dataset.cases[0].load_labels(image, dataset.structures).masks
+    assert {name: mask.voxels for name, mask in read.items()} == {"3": masks["ring"].sum(), "1": masks["organ"].sum()}
+
+
+@pytest.mark.parametrize("name", ["imagesTr/c1_0001.nii.gz", "imagesTr/c1_0000.nrrd", "labelsTr/c1.nrrd"])
+def test_a_second_file_of_an_nnunet_case_is_not_passed_over(name, image, masks, tmp_path):
+    nnunet(tmp_path)
+    save(tmp_path / name, numbered(masks), image.affine)
+    report = check_dataset(read_dataset(tmp_path))
+    assert ([case.name for case in report.cases], name in report.problems[0]) == (["c0"], True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        (nnunet, "imagesTr/c7_0000.mhd"),
+        (paired, "images/c7.mgz"),
+        (paired, "labels/later/c7.nii.gz"),
+        (totalsegmentator, "c0/segmentations/spleen.nhdr"),
+        (totalsegmentator, "c7/scan.nii.gz"),
+        (dicom, "deep/c7.zip"),
+        (dicom, "deep/c7/scan.nii.gz"),
+    ],
+)
+def test_a_file_that_is_not_read_is_named(layout, name, medcss, tmp_path):
+    layout(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    for path in (tmp_path / name, (tmp_path / name).with_name("notes.txt")):
+        path.write_text("something")
+    [line] = medcss("check", tmp_path, "--structures", "ring=1,organ=2").err.splitlines()
+    assert line.endswith(f"place: {name}")
+
+
+def test_dicom_of_another_kind_is_named_for_what_it_is(medcss, tmp_path):
+    export.save(tmp_path / "chest", export.item(SOPClassUID="1.2.840.10008.5.1.4.1.1.1.1", SOPInstanceUID="1.2"))
+    message = medcss("check", tmp_path, code=1).err
+    assert "Digital X-Ray Image Storage - For Presentation (1, such as chest)" in message
+    assert "Check the path" not in message
+
+
+@pytest.mark.parametrize("layout", [totalsegmentator, dicom])
+def test_loops_of_links_are_left_out(layout, medcss, tmp_path):
+    layout(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    result = medcss("check", tmp_path, "--json")
+    assert (len(result.json["cases"]), result.err.endswith(": loop\n")) == (2, True)
+    assert "no such file or folder" in medcss("check", tmp_path / "loop", code=1).err
+
+
+def test_folders_that_are_nested_too_deep_are_left_out(medcss, tmp_path):
+    dicom(tmp_path)
+    folders = [tmp_path.joinpath(*"d" * depth) for depth in range(1, 1101)]
+    for folder in folders:
+        folder.mkdir()
+    try:
+        assert "more than 100 folders deep" in medcss("check", tmp_path).err
+    finally:
+        for folder in reversed(folders):  # rmtree recurses, so pytest could not clean up
+            folder.rmdir()

@@ -232,3 +232,11 @@ def test_the_units_of_metaimage_are_applied_and_unknown_ones_refused(image, conv
     assert np.allclose(convert(path)[1], image.affine, atol=1e-4)
     path.write_bytes(path.read_bytes().replace(b"= cm", b"= pixels"))
     assert "measures its voxels in 'PIXELS'" in refusal(path)
+
+
+def test_a_label_beyond_its_image_is_cut_with_a_notice_or_refused(scan, image, masks, convert, refusal, tmp_path):
+    wider, affine = np.pad(masks["organ"], 3, mode="edge"), shifted(image.affine, (-3, -3, -3))
+    array, _, notices = convert(scan, "--labels", save(tmp_path / "l.nii", wider, affine))
+    assert (np.array_equal(array, masks["organ"]), "beyond the edge" in notices) == (True, True)
+    wider[3:-3, 3:-3, 3:-3] = False
+    assert "wholly outside" in refusal(scan, "--labels", save(tmp_path / "l.nii", wider, affine))

@@ -8,13 +8,12 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.uid import RTStructureSetStorage, SegmentationStorage
 
-from medcss.errors import DataError
 from medcss.io.checksum import stamp_of_slices
 from medcss.io.dicom import rtstruct, seg
 from medcss.io.dicom.frames import open_dataset, raw
 from medcss.io.dicom.provenance import Provenance
 from medcss.io.dicom.series import DicomScan
-from medcss.io.guards import notice, reading
+from medcss.io.guards import notice, reading, report_cut
 from medcss.io.names import listed
 from medcss.io.volume import Labels, Volume
 
@@ -77,12 +76,8 @@ class DrawnLabels:
                     slices, beyond = self._slices(dataset, number)
                     masks[name] = self.scan.stack.to_grid(slices)
                     where = f"{self.path}: '{name}'"
-                    if beyond and not slices:
-                        raise DataError(f"{where} lies wholly outside the scan. Export the series it was drawn on.")
                     if beyond:
-                        notice(
-                            f"{where} goes on beyond the {' and '.join(sorted(beyond))} of the scan, and is cut there"
-                        )
+                        report_cut(where, " and ".join(sorted(beyond)), is_left=bool(slices))
                     if self.drawing.is_rtstruct and not slices:
                         notice(f"{where} is too small to hold the centre of a voxel, so it is read as empty")
         return Labels(masks)

@@ -1,13 +1,13 @@
 """A folder as a PACS or a planning system exports it: files at any depth, told by their content."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydicom import Dataset
 from pydicom.filereader import read_file_meta_info
-from pydicom.uid import UID
+from pydicom.uid import UID, RTDoseStorage
 
 from medcss.errors import DataError
 from medcss.io.case import Annotation, Case, Lost, Unreadable
@@ -15,6 +15,8 @@ from medcss.io.dicom.drawings import LABEL_CLASSES, Drawing, read_drawings
 from medcss.io.dicom.frames import Frame, open_dataset, patient_of, raw, read_frames
 from medcss.io.dicom.series import DicomScan, Series, volumes_of
 from medcss.io.guards import notice, reading
+from medcss.io.names import listed
+from medcss.io.walk import mention_unread
 
 SCAN_CLASSES = ("CT Image Storage", "MR Image Storage", "PET Image Storage", "Emission Tomography Image Storage")
 HEADLESS_STARTS = (b"\2\0\0\0", *(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x12, 0x16)))
@@ -28,28 +30,36 @@ class Export:
     drawings: list[Drawing] = field(default_factory=list)
     bad_slices: list[Unreadable] = field(default_factory=list)
     bad_labels: list[Unreadable] = field(default_factory=list)
-    pictures: list[Path] = field(default_factory=list)
+    pictures: dict[str, list[Path]] = field(default_factory=dict)
+    """DICOM with pixels or labels that are not read, by kind."""
+    others: list[Path] = field(default_factory=list)
+    """What is not DICOM."""
 
     def add(self, path: Path) -> None:
         try:
             with reading(path, "DICOM"):
-                if is_dicom(path):
+                if path.is_file() and is_dicom(path):
                     self._sort(path, open_dataset(path))
+                else:
+                    self.others.append(path)
         except DataError as error:
             kind = _stated_class(path)
             if kind in LABEL_CLASSES:
                 self.bad_labels.append(Unreadable(path, str(error)))
             elif not kind or kind.name.endswith(SCAN_CLASSES):
                 self.bad_slices.append(Unreadable(path, str(error)))
+            elif "Image" in kind.name:
+                self.pictures.setdefault(kind.name, []).append(path)
 
     def _sort(self, path: Path, dataset: Dataset) -> None:
         kind = UID(raw(dataset, "SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID)
         if kind in LABEL_CLASSES:
             self.drawings += read_drawings(path, dataset) if self.with_labels else []
         elif not kind.name.endswith(SCAN_CLASSES):
-            self.pictures += [path] if kind.name.endswith("Image Storage") else []
+            if kind != RTDoseStorage and ("Rows" in dataset or "Image" in kind.name or "Segment" in kind.name):
+                self.pictures.setdefault(kind.name, []).append(path)
         elif "LOCALIZER" in (image_type := raw(dataset, "ImageType")) or dataset.SamplesPerPixel != 1:
-            self.pictures.append(path)
+            self.pictures.setdefault("localisers or colour pictures", []).append(path)
         elif "MOSAIC" in image_type:
             raise DataError(f"{path}: a mosaic of slices in one picture. Export it as single slices, or as NIfTI.")
         else:
@@ -65,14 +75,15 @@ class Export:
         return self.series[key]
 
 
-def export_cases(root: Path, *, with_labels: bool) -> list[Case]:
-    """One case for each volume under `root`, named by patient ID, modality and series number."""
+def export_cases(root: Path, files: Iterable[Path], *, with_labels: bool) -> list[Case]:
+    """One case for each volume in these files under `root`, named by patient ID, modality and series number."""
     export = Export(with_labels)
-    for path in _walk(root):
+    for path in files:
         export.add(path)
     if export.pictures:
-        count, example = len(export.pictures), export.pictures[0].name
-        notice(f"{root}: left out {count} localisers or pictures that are no CT, MR or PET slice, such as {example}")
+        kinds = listed(f"{kind} ({len(paths)}, such as {paths[0].name})" for kind, paths in export.pictures.items())
+        notice(f"{root}: left out DICOM that is no CT, MR or PET slice, RTSTRUCT or SEG: {kinds}")
+    mention_unread(root, export.others)
     names = {
         DicomScan(series, frames, _problems_beside(frames, export.bad_slices)): suffix
         for series in export.series.values()
@@ -95,22 +106,6 @@ def is_dicom(path: Path) -> bool:
     if not found and (cut_in_preamble or path.suffix.lower() in (".dcm", ".ima")):
         raise ValueError("no DICOM header")
     return found
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    def complain(error: OSError) -> None:
-        notice(f"{error.filename}: left out, as it cannot be opened ({error.strerror})")
-
-    if root.is_file():
-        yield root
-        return
-    seen = set()
-    for folder, folders, files in os.walk(root, onerror=complain, followlinks=True):
-        real = os.path.realpath(folder)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
-        paths = [] if real in seen else [Path(folder, name) for name in sorted(files) if not name.startswith(".")]
-        yield from filter(Path.is_file, paths)
-        seen.add(real)
 
 
 def _stated_class(path: Path) -> UID | None:
