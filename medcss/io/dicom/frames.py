@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pydicom
 from pydicom import Dataset
-from pydicom.datadict import tag_for_keyword
 from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag, Tag
 from pydicom.uid import (
     DeflatedExplicitVRLittleEndian,
     ExplicitVRLittleEndian,
@@ -22,7 +23,6 @@ from medcss.io.guards import check_size
 DEFER_BYTES = 1024
 UNDEFINED_LENGTH = 0xFFFFFFFF
 COSINE_TOLERANCE = 0.01
-PER_FRAME_GROUPS = tag_for_keyword("PerFrameFunctionalGroupsSequence")
 PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
 VARIANTS = {
     # What tells apart two frames at one position: (the classic tag), (the enhanced macro and its tag).
@@ -82,9 +82,18 @@ def open_dataset(path: Path) -> Dataset:
     return dataset
 
 
+@cache
+def _tag(keyword: str) -> BaseTag:
+    return Tag(keyword)
+
+
+def _has(dataset: Dataset, keyword: str) -> bool:
+    return _tag(keyword) in dataset.keys()  # noqa: SIM118 (much faster)
+
+
 def raw(dataset: Dataset, keyword: str) -> str:
     """An ASCII value as it is written. This is many times faster than pydicom's conversion, which counts here."""
-    element = dataset.get_item(tag_for_keyword(keyword))  # type: ignore[arg-type]
+    element = dataset.get_item(_tag(keyword))
     value = None if element is None else element.value
     if isinstance(value, bytes):
         return value.decode("latin-1").strip(" \0")
@@ -105,7 +114,7 @@ def patient_of(dataset: Dataset) -> str:
 def macro(dataset: Dataset, index: int, name: str) -> Dataset:
     """The item that holds a frame's attributes of one kind: its own, the shared one, or a classic file itself."""
     for keyword, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
-        if tag_for_keyword(keyword) in dataset.keys() and dataset[keyword].value:  # noqa: SIM118 (much faster)
+        if _has(dataset, keyword) and dataset[keyword].value:
             found = dataset[keyword][item].get(name)
             if found:
                 return found[0]
@@ -181,10 +190,10 @@ def _storage(dataset: Dataset, count: int) -> Storage | None:
 
 
 def _variant(dataset: Dataset, index: int) -> dict[str, tuple[str, ...]]:
-    variant = {}
+    variant, enhanced = {}, _has(dataset, "PerFrameFunctionalGroupsSequence")
     for kind, (classic, (name, keyword)) in VARIANTS.items():
         variant[kind] = tuple(raw(dataset, tag) for tag in classic)
-        if PER_FRAME_GROUPS in dataset.keys():  # noqa: SIM118 (much faster)
+        if enhanced:
             variant[kind] += (raw(macro(dataset, index, name), keyword),)
     return variant
 
@@ -198,7 +207,7 @@ def _thickness(dataset: Dataset, index: int) -> float | None:
 
 def _padding(dataset: Dataset) -> tuple[int, int] | None:
     """The lowest and highest stored value that pads. Files mix up US and SS here, so only the bits count."""
-    written = [value for value in map(dataset.get, PADDING) if value is not None]
+    written = [dataset[keyword].value for keyword in PADDING if _has(dataset, keyword) and dataset[keyword].VM]
     if not written or "BitsStored" not in dataset:
         return None
     count = 1 << dataset.BitsStored

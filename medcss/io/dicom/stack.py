@@ -100,15 +100,14 @@ class Stack:
         slices = np.empty((len(self.frames), *self.frames[0].shape[::-1]), np.int16)
         for index, (frame, stored) in enumerate(zip(self.frames, read_pixels(self.frames), strict=True)):
             padding = _padded(frame, stored)
-            if padding is not None:
-                stored = np.where(padding, 0, stored)
             if slices.dtype == np.int16 and _fits_int16(frame, stored):
                 np.add(stored, int(frame.intercept), out=slices[index], dtype=np.int32, casting="unsafe")
             else:
                 slices = slices.astype(np.float32, copy=False)
                 slices[index] = np.nan_to_num(stored * frame.slope + frame.intercept, posinf=0, neginf=0)
             if padding is not None:
-                slices[index][padding] = AIR_HU if modality == "CT" else slices[index][~padding].min(initial=0)
+                background = AIR_HU if modality == "CT" else slices[index][~padding].min(initial=0)
+                np.copyto(slices[index], background, where=padding)
         return (slices if self.even else self._interpolate(slices)).T
 
     def _interpolate(self, slices: np.ndarray) -> np.ndarray:
@@ -144,10 +143,13 @@ def _padded(frame: Frame, stored: np.ndarray) -> np.ndarray | None:
     if frame.padding is None:
         return None
     low, high = frame.padding
-    below, above = stored < low, stored > high
-    padding = ~(below | above)
-    at_border = padding[[0, -1]].any() or padding[:, [0, -1]].any()
-    return padding if at_border and not (below.any() and above.any()) else None
+    border = np.concatenate([stored[0], stored[-1], stored[:, 0], stored[:, -1]])
+    if not ((low <= border) & (border <= high)).any():
+        return None
+    least, most = stored.min(), stored.max()
+    if least < low and high < most:
+        return None
+    return stored <= high if low <= least else stored >= low
 
 
 def _fits_int16(frame: Frame, stored: np.ndarray) -> bool:
