@@ -8,7 +8,7 @@ import typer
 
 from medcss.errors import ConfigError
 
-from .console import AsJson, print_json, print_table, progress_bar, say
+from .console import AsJson, Overwrite, print_json, print_table, progress_bar, say
 
 if TYPE_CHECKING:
     from medcss.protocols.benchmark import Planned
@@ -35,6 +35,7 @@ def benchmark(
     iterations: Annotated[int | None, typer.Option(metavar="N", min=1, help="Updates a step.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="In place of the preset's.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print each step's classes and images.")] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a method through a class-incremental protocol, and score it after every step. Run it again to resume."""
@@ -61,7 +62,7 @@ def benchmark(
         raise ConfigError("there is nowhere to put the results. Pass -o DIR, or --dry-run.")
     first = Ranks.current().first
     with progress_bar() if first else nullcontext(silent) as progress:
-        results = job.run(output, progress)
+        results = job.run(output, progress, overwrite=overwrite)
     if first and as_json:
         print_json(results)
     elif first:

@@ -20,6 +20,9 @@ err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 SitePath = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace files that medcss did not write, or that were changed since.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer yes to every question.")]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .console import AsJson, print_json, print_table, say
+from .console import AsJson, Overwrite, print_json, print_table, say
 
 if TYPE_CHECKING:
     from medcss.io.check import CaseFacts, CheckReport
@@ -35,12 +35,13 @@ def check(
     overlay: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw every case on one sheet.")] = None,
     reviewed: Reviewed = False,
     config: ConfigFile = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Read a whole data set, and list its cases and every problem in it."""
     from medcss.io.check import check
 
-    report = check(data, structures, styles=_styles(config), sheet=overlay, reviewed=reviewed)
+    report = check(data, structures, styles=_styles(config), sheet=overlay, reviewed=reviewed, overwrite=overwrite)
     if as_json:
         print_json(report)
     elif report.cases:
@@ -58,12 +59,15 @@ def convert(
     structures: Structures = None,
     case: Annotated[str | None, typer.Option(metavar="NAME", help="Which scan, if INPUT holds several.")] = None,
     config: ConfigFile = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a scan, or its labels, as NIfTI, exactly as medcss reads it."""
     from medcss.io.convert import convert
 
-    done = convert(source, output, labels=labels, structures=structures, case=case, styles=_styles(config))
+    done = convert(
+        source, output, labels=labels, structures=structures, case=case, styles=_styles(config), overwrite=overwrite
+    )
     if as_json:
         print_json(done)
         return

@@ -8,7 +8,7 @@ import typer
 
 import medcss
 
-from .console import AsJson, SitePath, Yes, confirm, print_json, print_table, say
+from .console import AsJson, Overwrite, SitePath, Yes, confirm, print_json, print_table, say
 
 if TYPE_CHECKING:
     from medcss.privacy.findings import Audit
@@ -45,12 +45,15 @@ def export(
     epsilon: Annotated[
         float | None, typer.Option(metavar="E", help="Each step's privacy budget. Default: the policy's largest.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the site's statistics to a signed bundle: no pixels, no weights."""
     from medcss.privacy.findings import human_size
 
-    sent = medcss.Site.open(site).export(output, recipient=recipient, public=public, epsilon=epsilon)
+    sent = medcss.Site.open(site).export(
+        output, recipient=recipient, public=public, epsilon=epsilon, overwrite=overwrite
+    )
     if as_json:
         return print_json(sent)
     rows = [(s.number, ", ".join(s.structures), f"noisy, {s.budget}" if s.budget else "exact") for s in sent.steps]
@@ -110,15 +113,17 @@ def audit(
         Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Also write a printable report.")
     ] = None,
     sender: Sender = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """List and check everything that a site or a bundle holds. Exits with 1 if a check fails."""
     from medcss.privacy.audit import audit as run_audit
-    from medcss.privacy.report import write_report
 
     report = run_audit(path, sender=sender)
     if output:
-        write_report(report, output)
+        from medcss.privacy.report import write_report
+
+        write_report(report, output, overwrite=overwrite)
     if as_json:
         print_json(report)
     else:

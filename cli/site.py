@@ -10,7 +10,7 @@ import typer
 import medcss
 from medcss.errors import DataError, LabelMixUpError
 
-from .console import AsJson, SitePath, Yes, confirm, print_json, print_table, progress_bar, say
+from .console import AsJson, Overwrite, SitePath, Yes, confirm, print_json, print_table, progress_bar, say
 from .data import Data, Structures
 
 if TYPE_CHECKING:
@@ -97,19 +97,22 @@ def predict(
     ] = "nifti",
     separate: Annotated[bool, typer.Option("--separate", help="One NIfTI file for each structure.")] = False,
     overlay: Annotated[bool, typer.Option("--overlay", help="Also draw a picture of each case.")] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Segment scans."""
+    """Segment scans. Those whose results are up to date are skipped."""
     with progress_bar() as progress:
         done = medcss.Site.open(site).predict(
-            source, output, format=format, separate=separate, overlay=overlay, progress=progress
+            source, output, format=format, separate=separate, overlay=overlay, overwrite=overwrite, progress=progress
         )
     if as_json:
         print_json(done)
     elif done.cases:
         rows = [(case.name, *(_number(case.volumes_ml.get(name), 1) for name in done.labels)) for case in done.cases]
         print_table("Volumes (ml)", ("case", *done.labels), rows)
-        say(f"Wrote {len(done.cases)} case(s) to {output}.")
+        skipped = sum(case.up_to_date for case in done.cases)
+        also = f" Skipped {skipped} that were up to date." if skipped else ""
+        say(f"Wrote {len(done.cases) - skipped} case(s) to {output}.{also}")
     _raise_failures(done.failures)
 
 
@@ -123,11 +126,14 @@ def evaluate(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", "--csv", metavar="FILE.csv", help="Write each case's scores.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Score the site on labelled scans: Dice, HD95 and surface Dice."""
     with progress_bar() as progress:
-        done = medcss.Site.open(site).evaluate(data, structures, tolerance_mm=tolerance, csv=output, progress=progress)
+        done = medcss.Site.open(site).evaluate(
+            data, structures, tolerance_mm=tolerance, csv=output, overwrite=overwrite, progress=progress
+        )
     if as_json:
         print_json(done)
     elif done.cases:

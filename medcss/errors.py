@@ -19,6 +19,10 @@ class LabelMixUpError(DataError):
     """A label seems to show another structure than the one that it names. The user may know better."""
 
 
+class OutputError(DataError):
+    """A result cannot go where it was asked to, without harm to what is there."""
+
+
 class ConfigError(MedcssError):
     """A config file, a policy file or an option is wrong."""
 

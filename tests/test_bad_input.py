@@ -1,7 +1,5 @@
 """Bad input gets one clear message before any training, and the site is unchanged."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -125,17 +123,6 @@ def test_a_config_as_windows_saves_it(medcss, tmp_path):
     assert "Œsophage" in (tmp_path / "site" / "config.toml").read_text(encoding="utf-8")
 
 
-def test_one_bad_case_does_not_stop_a_batch_or_leave_an_old_mask(medcss, taught, cohorts, tmp_path):
-    scans, masks = tmp_path / "scans", tmp_path / "masks"
-    scans.mkdir()
-    for name in ("bad", "good"):
-        shutil.copy(cohorts["test"].parent / "images/phantom_000.nii.gz", scans / f"{name}.nii.gz")
-    medcss("predict", taught.store.path, scans, "-o", masks)
-    (scans / "bad.nii.gz").write_bytes(b"not a scan")
-    assert "bad.nii.gz" in medcss("predict", taught.store.path, scans, "-o", masks, code=1).err
-    assert [file.name for file in masks.glob("*.nii.gz")] == ["good.nii.gz"]
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [(lambda ct: ct + 1200, "not in Hounsfield units"), (lambda ct: np.stack([ct, ct], -1), "the scan has 2")],
@@ -157,26 +144,6 @@ def test_running_out_of_memory_fails_only_that_case(medcss, site, cohorts, tmp_p
     done = medcss(command, site.store.path, cohorts["test"], "-o", tmp_path / "out", "--json", code=1).json
     assert list(done["failures"]) == ["phantom_000"] and "free memory" in done["failures"]["phantom_000"]
     assert {case.get("name") or case["case"] for case in done["cases"]} == {"phantom_001"}
-
-
-def test_results_never_go_into_the_site(medcss, site, cohorts):
-    before = snapshot(site.store.path)
-    assert (
-        "inside the site"
-        in medcss("predict", site.store.path, cohorts["test"], "-o", site.store.path / "m", code=1).err
-    )
-    assert (
-        "inside the site"
-        in medcss("evaluate", site.store.path, cohorts["test"], "-o", site.store.path / "s.csv", code=1).err
-    )
-    assert snapshot(site.store.path) == before
-
-
-def test_results_never_replace_the_labels_of_a_datalist(medcss, taught, cohorts):
-    labels = cohorts["test"].parent / "labels"
-    before = snapshot(labels)
-    assert "would be overwritten" in medcss("predict", taught.store.path, cohorts["test"], "-o", labels, code=1).err
-    assert snapshot(labels) == before
 
 
 def test_an_empty_site_says_so(medcss, cohorts, tmp_path):

@@ -1,17 +1,13 @@
-"""An interrupted `add` resumes, and an interrupted `predict` leaves only whole results."""
+"""An interrupted `add` resumes."""
 
-import itertools
-import os
 import subprocess
 import sys
 
 import pytest
 
 from medcss import Site
-from medcss.engine import checkpoint, segmenter
-from medcss.io.phantom import patient
-from tests.helpers import linux, new_site, snapshot
-from tests.test_store_faults import FAULTS, Saboteur
+from medcss.engine import checkpoint
+from tests.helpers import new_site, snapshot
 
 SMALL = "[plan]\nbatch = 2\npatch = 16\npixel_mm = 8\n"
 
@@ -69,28 +65,3 @@ def test_a_killed_add_leaves_the_old_site_and_no_lock(site, cohorts):
     assert subprocess.run([sys.executable, "-c", script, site.store.path, cohorts["test"]], check=False).returncode == 9
     assert snapshot(site.store.path) == before
     site.remove(0)
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("nameless", [pytest.param(True, marks=linux), False])
-def test_each_result_of_an_interrupted_predict_is_whole_or_absent(
-    taught, cohorts, tmp_path, monkeypatch, fault, nameless
-):
-    if not nameless:
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    reading = segmenter.Segmenter(taught.store.config, taught.store.steps).read(patient(0)[0])
-    monkeypatch.setattr(segmenter.Segmenter, "__init__", lambda *_: None)
-    monkeypatch.setattr(segmenter.Segmenter, "read", lambda *_: reading)
-    taught.predict(cohorts["test"], tmp_path / "whole")
-    whole = snapshot(tmp_path / "whole")
-    for moment in itertools.count():
-        folder, saboteur = tmp_path / str(moment), Saboteur(FAULTS[fault], moment)
-        saboteur.run(lambda folder=folder: taught.predict(cohorts["test"], folder))
-        if not saboteur.struck:
-            break
-        assert all(whole[name] == data for name, data in snapshot(folder).items() if nameless or name.suffix != ".part")
-        for draft in folder.glob(".*.part"):
-            os.utime(draft, (0, 0))
-        taught.predict(cohorts["test"], folder)
-        assert snapshot(folder) == whole
-    assert moment >= 30

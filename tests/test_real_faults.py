@@ -17,6 +17,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 syncs = itertools.count(1)
 os.fsync = lambda file: next(syncs) == {sync} and os.kill(os.getpid(), {signal})
 """
+KILL_AT_MASK = """
+import os, pathlib
+def kill_at_gzip(descriptor):
+    file = pathlib.Path(f"/proc/self/fd/{descriptor}")
+    if file.is_file() and file.read_bytes().startswith(bytes.fromhex("1f8b")):
+        os.kill(os.getpid(), 9)
+os.fsync = kill_at_gzip
+"""
 # A write beyond this limit fails just as one on a full disk does.
 SMALL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
 # Permissions bind root too, once it has dropped its capabilities.
@@ -31,9 +39,9 @@ def command(prelude, *arguments):
 
 
 def test_a_predict_killed_while_it_writes_a_mask_leaves_nothing_of_it(taught, cohorts, tmp_path):
-    prelude = SIGNAL_AT_SYNC.format(sync=2, signal=int(signal.SIGKILL))
-    assert command(prelude, "predict", taught.store.path, cohorts["test"], "-o", tmp_path).returncode == -signal.SIGKILL
-    assert [file.name for file in tmp_path.iterdir()] == ["labels.json"]
+    done = command(KILL_AT_MASK, "predict", taught.store.path, cohorts["test"], "-o", tmp_path)
+    assert done.returncode == -signal.SIGKILL
+    assert {file.name for file in tmp_path.iterdir() if file.stem != ".medcss-outputs"} == {"labels.json"}
 
 
 @pytest.mark.parametrize(("blow", "code"), [("SIGKILL", -9), ("SIGINT", 130)])

@@ -4,13 +4,17 @@ import errno
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 DRAFTS = "." + "[0-9a-f]" * 16 + ".part"
 ABANDONED_SECONDS = 60
 OPEN_FILES = Path("/proc/self/fd")
+
+Guard = Callable[[Path, Path], None]
+_guard: ContextVar[Guard | None] = ContextVar("guard", default=None)
 
 
 @contextmanager
@@ -27,6 +31,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        if guard := _guard.get():
+            guard(path, draft)
         # A link cannot replace a file. Only when given a descriptor does os.link follow the symbolic link in /proc.
         name = hidden if nameless is None or os.path.lexists(path) else path
         if nameless is not None:
@@ -42,6 +48,16 @@ def atomic_path(path: Path) -> Iterator[Path]:
         if nameless is not None:
             os.close(nameless)
         hidden.unlink(missing_ok=True)
+
+
+@contextmanager
+def guarded_by(guard: Guard) -> Iterator[None]:
+    """Within the block, `atomic_path` calls `guard(path, draft)` once a draft is whole. It may raise to refuse."""
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
 
 
 def make_folder(folder: Path) -> None:

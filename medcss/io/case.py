@@ -76,6 +76,8 @@ class Case:
     """From a name in a file of labels to the structure's name."""
     known_sparse: set[str] = field(default_factory=set, repr=False)
     """The structures whose skipped slices the user was told of. The cases of a data set share it."""
+    stem: str = field(default="", repr=False)
+    """Its name as its files give it, whatever other cases there are."""
     _said: set[str] = field(default_factory=set, repr=False, init=False)
 
     @cached_property

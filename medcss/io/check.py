@@ -8,7 +8,7 @@ from statistics import median
 
 from medcss.errors import DataError
 from medcss.io.ahead import read_ahead
-from medcss.io.dataset import Case, Dataset, read_dataset
+from medcss.io.dataset import Case, Dataset, files_behind, read_dataset
 from medcss.io.guards import notice
 from medcss.io.hounsfield import Units
 from medcss.io.names import listed
@@ -66,19 +66,26 @@ def check(
     styles: Mapping[str, Style] = {},
     sheet: Path | None = None,
     reviewed: bool = False,
+    overwrite: bool = False,
 ) -> CheckReport:
     """Check the data set at `path`. `sheet` names a PNG to draw, with one tile for each case.
 
-    `reviewed` is as in `read_dataset`.
+    `reviewed` is as in `read_dataset`. `overwrite` allows replacing a file at `sheet` that medcss did not write, or
+    that was changed since.
     """
     dataset = read_dataset(path, structures, styles=styles, reviewed=reviewed)
     if sheet is None:
         return check_dataset(dataset)
+    from medcss.io.outputs import OutputFile, origin_from
     from medcss.io.overlay import Sheet
 
     tiles = Sheet(sheet, dataset.structures, styles)
+    output = OutputFile(
+        sheet, origin_from("sheet", path), inputs=files_behind(path, dataset.cases), overwrite=overwrite
+    )
     report = check_dataset(dataset, visit=lambda case, image, labels: tiles.add(case.name, image, labels.masks))
-    tiles.save()
+    with output.writing():
+        tiles.save()
     return report
 
 

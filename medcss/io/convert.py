@@ -1,5 +1,6 @@
 """Writing a scan, or its labels, exactly as medcss reads them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,16 +10,18 @@ import numpy as np
 from medcss.errors import DataError
 from medcss.io.case import Annotation, Case
 from medcss.io.datalist import Legend
-from medcss.io.dataset import find_scans, select
+from medcss.io.dataset import files_behind, find_scans, select
 from medcss.io.files import is_nifti, suffix_of
 from medcss.io.folders import legend_beside
 from medcss.io.guards import notice, reading
 from medcss.io.label_files import LabelMap, read_layers
-from medcss.io.names import Selection, Spellings, listed
+from medcss.io.labels_json import LabelsJson
+from medcss.io.names import Selection, Spellings, ValueTable, fold, listed
+from medcss.io.outputs import OutputFile, origin_from
 from medcss.io.overlap import label_map
 from medcss.io.style import Style
 from medcss.io.volume import Volume
-from medcss.io.write import refuse_overwriting, write_labels_json, write_nifti
+from medcss.io.write import write_nifti
 
 
 @dataclass(frozen=True)
@@ -39,26 +42,39 @@ def convert(
     structures: str | Sequence[str] | None = None,
     case: str | None = None,
     styles: Mapping[str, Style] = {},
+    overwrite: bool = False,
 ) -> Conversion:
     """Write the scan at `source` as NIfTI or, given `labels`, those on its grid with `labels.json` beside them.
 
-    `case` chooses among several scans at `source`.
+    `case` chooses among several scans at `source`. `overwrite` allows replacing files that medcss did not write, or
+    that were changed since.
     """
     if not is_nifti(output):
         raise DataError(f"{output}: convert writes NIfTI. End the name with .nii.gz or .nii.")
     if structures is not None and labels is None:
         raise DataError("--structures chooses from a file of labels. Name that file with --labels.")
-    chosen = _choose(Path(source), find_scans(source), case, labels)
-    refuse_overwriting([output], [*chosen.files, *([labels] if labels else [])])
+    cases = find_scans(source)
+    chosen = _choose(Path(source), cases, case, labels)
+    origin = origin_from("conversion", labels or source).model_copy(update={"is_mask": labels is not None})
+    inputs = [*files_behind(source, cases), *([labels] if labels else [])]
+    target = OutputFile(output, origin, inputs=inputs, overwrite=overwrite)
+    legend = LabelsJson(target.folder, unrelated=[output, *chosen.scan.files])
     image = chosen.load_image()
     values: dict[str, int] = {}
     unreviewed = False
     if labels is None:
         array = image.array[0] if len(image.array) == 1 else np.moveaxis(image.array, 0, -1)
     else:
-        array, values, unreviewed = _label_map(chosen, image, labels, Selection.parse(structures), Spellings(styles))
-    write_nifti(output, array, image.affine, chosen, unreviewed=unreviewed)
-    files = (output, write_labels_json(values, output.parent)) if labels else (output,)
+        selection = Selection.parse(structures)
+        array, values, unreviewed = _label_map(chosen, image, labels, selection, Spellings(styles), legend.in_use())
+        legend.require(values)
+    with target.writing():
+        if labels:
+            if legend.clash(values):  # The earlier label map must not outlive its names.
+                target.folder.discard(output, origin.kind)
+            legend.write(values)
+        write_nifti(output, array, image.affine, chosen, unreviewed=unreviewed)
+    files = (output, legend.path) if labels else (output,)
     return Conversion(chosen.name, image.modality, image.shape, tuple(image.spacing.round(4).tolist()), values, files)
 
 
@@ -73,13 +89,13 @@ def _choose(source: Path, cases: Sequence[Case], name: str | None, labels: Path 
 
 
 def _label_map(
-    case: Case, image: Volume, path: Path, selection: Selection, spell: Spellings
+    case: Case, image: Volume, path: Path, selection: Selection, spell: Spellings, in_use: ValueTable
 ) -> tuple[np.ndarray, dict[str, int], bool]:
     """The label map, each structure's value in it, and whether the labels are medcss's own and unreviewed."""
     annotation = _file_annotation(path, image, selection) if suffix_of(path) else _drawn_on([case], path)[0][1]
     dataset = select(path, [replace(case, annotations=(annotation,))], selection, spell)
     masks = dataset.cases[0].load_labels(image, dataset.structures).masks
-    values = {name: value for value, name in enumerate(masks, start=1)}
+    values = _numbered(list(masks), in_use)
     if isinstance(annotation, LabelMap):
         own = {spell(name): numbers for name, numbers in annotation.values.items()}
         if len({own[name] for name in masks if len(own[name]) == 1}) == len(masks):
@@ -88,6 +104,13 @@ def _label_map(
     if np.count_nonzero(array) < sum(mask.voxels for mask in masks.values()):
         notice(f"{path}: structures overlap, and in the label map the smaller one wins; choose one to see it whole")
     return array, values, annotation.is_unreviewed()
+
+
+def _numbered(names: Sequence[str], in_use: ValueTable) -> dict[str, int]:
+    """The values that the folder's other label maps have, and free ones for new structures."""
+    known = {fold(name): own[0] for name, own in in_use.items()}
+    free = itertools.count(1 + max((value for own in in_use.values() for value in own), default=0))
+    return {name: known.get(fold(name)) or next(free) for name in names}
 
 
 def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotation:

@@ -6,17 +6,18 @@ from pathlib import Path
 
 from medcss.errors import DataError
 from medcss.io.case import Case
+from medcss.io.case_names import with_distinct_names
 from medcss.io.datalist import datalist_cases
 from medcss.io.files import entries, suffix_of
 from medcss.io.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.guards import notice
 from medcss.io.label_files import SlicerSegments
-from medcss.io.names import Selection, Spellings, ValueTable, file_names, listed
+from medcss.io.names import Selection, Spellings, ValueTable, listed
 from medcss.io.review import without_unreviewed
 from medcss.io.style import Style
 from medcss.io.walk import walk
 
-__all__ = ["Case", "Dataset", "find_scans", "read_dataset"]
+__all__ = ["Case", "Dataset", "files_behind", "find_scans", "read_dataset"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ def read_dataset(
 def find_scans(path: str | Path) -> tuple[Case, ...]:
     """Every scan at `path`: a file, a folder of files, a DICOM export, a data set or a datalist."""
     return _discover(Path(path), {}, all_scans=True)
+
+
+def files_behind(path: str | Path, cases: Sequence[Case]) -> list[Path]:
+    """The files of the cases that were found at `path`, and those that may describe them."""
+    descriptions = [Path(path), Path(path, "dataset.json"), Path(path, "labels", "labels.json")]
+    return [*descriptions, *(file for case in cases for file in case.files)]
 
 
 def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spellings) -> Dataset:
@@ -103,8 +110,7 @@ def _discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, 
         cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path, with_labels=not all_scans)
     if not cases:
         raise DataError(f"{path}: holds no scan that medcss reads. {_remedy_for_no_scan(path)}")
-    names = file_names(case.name for case in cases)
-    return tuple(replace(case, name=name) for case, name in zip(cases, names, strict=True))
+    return with_distinct_names(cases)
 
 
 def _remedy_for_no_scan(path: Path) -> str:

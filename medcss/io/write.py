@@ -1,7 +1,6 @@
 """Results as files: segmentations in each format, and the tables beside them."""
 
 import csv
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, cast
@@ -21,7 +20,6 @@ from medcss.io.volume import Segmentation
 
 Format = Literal["nifti", "nrrd", "seg", "rtstruct"]
 SUFFIXES = {"nifti": ".nii.gz", "nrrd": ".seg.nrrd", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
-VOLUMES = "volumes.csv"
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -39,15 +37,7 @@ def output_paths(
             "Predict from the DICOM series, or choose --format nifti or nrrd."
         )
     stems = [Path(case.name, name) for name in file_names(structures)] if separate else [Path(case.name)]
-    paths = [folder / f"{stem}{SUFFIXES[format]}" for stem in stems]
-    refuse_overwriting(paths, case.files)
-    return paths
-
-
-def refuse_overwriting(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
-    for path in filter(Path.exists, outputs):
-        if any(source.exists() and path.samefile(source) for source in inputs):
-            raise DataError(f"{path}: is one of the inputs, and would be overwritten. Choose another place with -o.")
+    return [folder / f"{stem}{SUFFIXES[format]}" for stem in stems]
 
 
 def write_segmentation(
@@ -88,14 +78,6 @@ def _write_dicom(
         results.save(dataset, draft)
 
 
-def discard_segmentation(
-    case: Case, structures: Iterable[str], folder: Path, *, format: Format = "nifti", separate: bool = False
-) -> None:
-    """Remove an earlier run's result for a case, so that it cannot pass for this run's if the case now fails."""
-    for path in output_paths(case, structures, folder, format=format, separate=separate):
-        path.unlink(missing_ok=True)
-
-
 def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case, *, unreviewed: bool = False) -> None:
     """Write voxels on the grid of `case`, with the very geometry fields of its file if that is NIfTI."""
     source = case.scan.files[0]
@@ -103,24 +85,9 @@ def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case, *
     nifti.write(path, array, affine, like=like, unreviewed=unreviewed)
 
 
-def write_labels_json(values: Mapping[str, int], folder: Path) -> Path:
-    path = folder / "labels.json"
-    with atomic_path(path) as draft:
-        draft.write_text(json.dumps(dict(values), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    return path
-
-
 def volumes_ml(segmentation: Segmentation) -> dict[str, float]:
     """Of each structure whole: a liver's volume includes its tumour's."""
     return {name: mask.voxels * segmentation.image.voxel_ml for name, mask in segmentation.masks.items()}
-
-
-def write_volumes_csv(volumes: Mapping[str, Mapping[str, float]], folder: Path) -> Path:
-    """Write `volumes.csv` from each case's name and its `volumes_ml`."""
-    path = folder / VOLUMES
-    rows = ((case, name, round(ml, 3)) for case, structures in volumes.items() for name, ml in structures.items())
-    write_csv(path, ("case", "structure", "volume_ml"), rows)
-    return path
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

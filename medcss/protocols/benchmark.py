@@ -13,6 +13,7 @@ from medcss.engine.allowance import Progress, silent
 from medcss.engine.distributed import Ranks
 from medcss.errors import ConfigError, DataError
 from medcss.io.atomic import atomic_path
+from medcss.io.outputs import OutputFolder, origin_from
 from medcss.models.device import Hardware
 from medcss.protocols import table
 from medcss.protocols.checkpoints import Checkpoints, read_checkpoint
@@ -26,6 +27,7 @@ from medcss.protocols.splits import class_groups, step_images
 from medcss.protocols.study import MEMORY, Report, Study
 
 CLASS_LIST = "train_cls.txt"
+RESULT_FILES = ("results.json", "results.md", "steps.png", "predictions.png")
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,18 @@ class Benchmark:
         groups = class_groups(self.protocol, CLASS_COUNTS[self.dataset])
         return [Planned(names[new.start : new.stop], len(choose(new))) for new in groups]
 
-    def run(self, output: str | Path, progress: Progress = silent) -> Results:
-        """Train the steps that `output` lacks, and write results.json, results.md, steps.png and predictions.png."""
+    def run(self, output: str | Path, progress: Progress = silent, *, overwrite: bool = False) -> Results:
+        """Train the steps that `output` lacks, and write results.json, results.md, steps.png and predictions.png.
+
+        `overwrite` allows replacing files of those names that medcss did not write, or that were changed since.
+        """
         ranks, study, output = Ranks.current(), self._study(), Path(output)
         for index, step in enumerate(study.steps):
             if not step.images:
                 raise DataError(f"{self.root}: step {index} has no training image. Use more data, or larger steps.")
+        folder, files = OutputFolder(output, overwrite=overwrite), [output / name for name in RESULT_FILES]
+        origin = origin_from("benchmark result", self.root)
+        folder.require_free(files, origin.kind)
         output.mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(output, self.experiment, study.steps, [self.dataset, self.setting, ranks.size])
         done = self._resume(study, checkpoints)
@@ -84,8 +92,11 @@ class Benchmark:
                 checkpoints.save(study.state(), done)
         results = self._results(done)
         if ranks.first:
-            _write(results, output)
-            study.draw(output / "predictions.png")
+            with folder.writing(files, origin):
+                for file in files:  # No picture of an earlier run may stay beside these scores.
+                    folder.discard(file, origin.kind)
+                _write(results, output)
+                study.draw(output / "predictions.png")
         return results
 
     def _study(self) -> Study:

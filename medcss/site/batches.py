@@ -1,16 +1,14 @@
 """Working through many cases, of which some may be bad."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medcss.engine.allowance import Progress
-from medcss.errors import ConfigError, DataError, SiteError, out_of_memory_as
-from medcss.io.ahead import read_ahead
-from medcss.io.dataset import Case
+from medcss.errors import DataError, SiteError, out_of_memory_as
+from medcss.io.ahead import Item, read_ahead
 from medcss.io.names import listed
 from medcss.io.volume import Volume
 from medcss.site.store import Store
@@ -21,9 +19,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def each_image(cases: Sequence[Case], activity: str, progress: Progress) -> Iterator[tuple[Case, Future[Volume]]]:
-    for done, loading in enumerate(read_ahead(cases, Case.load_image)):
-        progress(activity, done / len(cases))
+def each_image(
+    items: Sequence[Item], load: Callable[[Item], Volume], activity: str, progress: Progress
+) -> Iterator[tuple[Item, Future[Volume]]]:
+    for done, loading in enumerate(read_ahead(items, load)):
+        progress(activity, done / len(items))
         yield loading
 
 
@@ -35,11 +35,6 @@ def within_memory(case: str) -> AbstractContextManager[None]:
 def require_steps(store: Store) -> None:
     if not store.values:
         raise SiteError(f"{store.path}: has learned no structure yet. Teach it one with `medcss add`.")
-
-
-def require_outside(store: Store, output: Path) -> None:
-    if output.resolve().is_relative_to(store.path.resolve()):
-        raise ConfigError(f"{output}: is inside the site, which must hold nothing of any patient. Choose another -o.")
 
 
 def remark(case: str, reading: "Reading") -> None:

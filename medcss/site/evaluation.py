@@ -9,11 +9,12 @@ from pathlib import Path
 
 from medcss.engine.allowance import Progress
 from medcss.errors import ConfigError, DataError, SiteError
-from medcss.io.dataset import Case, Dataset, read_dataset
+from medcss.io.dataset import Case, Dataset, files_behind, read_dataset
 from medcss.io.names import listed
+from medcss.io.outputs import OutputFile, origin_from
 from medcss.io.volume import Volume
-from medcss.io.write import refuse_overwriting, write_csv
-from medcss.site.batches import each_image, remark, require_outside, require_steps, within_memory
+from medcss.io.write import write_csv
+from medcss.site.batches import each_image, remark, require_steps, within_memory
 from medcss.site.store import Store
 
 log = logging.getLogger(__name__)
@@ -59,20 +60,20 @@ def evaluate(
     structures: str | Sequence[str] | None,
     tolerance_mm: float,
     csv: Path | None,
+    overwrite: bool,
     progress: Progress,
 ) -> Evaluation:
     require_steps(store)
     if not 0 <= tolerance_mm < math.inf:
         raise ConfigError(f"--tolerance: {tolerance_mm} is no distance. Give millimetres, 0 or more.")
     dataset = _learned_part(store, data, structures)
-    if csv:
-        require_outside(store, csv)
-        refuse_overwriting([csv], [data, *(file for case in dataset.cases for file in case.files)])
+    steps = store.usable_steps
+    origin = origin_from("table of scores", data, (step.record.id for step in steps))
+    output = OutputFile(csv, origin, inputs=files_behind(data, dataset.cases), overwrite=overwrite) if csv else None
 
     from medcss.engine.metrics import dice, mean, score
     from medcss.engine.segmenter import Segmenter
 
-    steps = store.usable_steps
     segmenter = Segmenter(store.config, steps)
     scores, failures, patients = [], {}, set()
     history: dict[int, dict[str, list[float | None]]] = {step.number: defaultdict(list) for step in steps}
@@ -91,7 +92,7 @@ def evaluate(
                     after_step[step.number, name] = dice(reading.findings[name].mask, truth, labels.unknown(name))
         return own, after_step
 
-    for case, loading in each_image(dataset.cases, "Evaluating", progress):
+    for case, loading in each_image(dataset.cases, Case.load_image, "Evaluating", progress):
         try:
             with within_memory(case.name):
                 own, after_step = score_case(case, loading.result())
@@ -110,8 +111,9 @@ def evaluate(
 
     summaries = {name: summary(name) for name in dataset.structures}
     table = {n: {name: m for name, v in row.items() if (m := mean(v)) is not None} for n, row in history.items()}
-    if csv:
-        write_csv(csv, [field.name for field in fields(CaseScore)], map(astuple, scores))
+    if output:
+        with output.writing():
+            write_csv(output.path, [field.name for field in fields(CaseScore)], map(astuple, scores))
     if patients and not failures:
         _keep(store, table, len(patients))
     overall = mean([structure.dice for structure in summaries.values()])

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from medcss.errors import BundleError, ConfigError, PolicyError, SiteError
 from medcss.io.atomic import atomic_path
+from medcss.io.outputs import OutputFile, origin_from
 from medcss.memory.statistics import Statistics
-from medcss.privacy.bundle import is_bundle, pack
+from medcss.privacy.bundle import pack
 from medcss.privacy.index import POLICY, Index, Part, StoredStep, part_file
 from medcss.privacy.inventory import inspect_sent
 from medcss.privacy.keys import Identity, key_file, own_identity, parse_key, short
@@ -43,10 +44,16 @@ class Export:
 
 
 def export_bundle(
-    store: Store, file: Path, *, recipient: str | None = None, public: bool = False, epsilon: float | None = None
+    store: Store,
+    file: Path,
+    *,
+    recipient: str | None = None,
+    public: bool = False,
+    epsilon: float | None = None,
+    overwrite: bool = False,
 ) -> Export:
     """Write the site's own steps to a signed bundle: exact and encrypted, or with `public`, noisy."""
-    _check_destination(store, file)
+    output = OutputFile(file, origin_from("bundle", store.path), overwrite=overwrite)
     policy = store.policy
     budget = _budget(store, policy, public, epsilon)
     recipient = None if recipient is None else parse_key(recipient, "--for")
@@ -66,18 +73,12 @@ def export_bundle(
         index = index.logged("export", mentions, transfer)
         if public:
             _enforce(store, policy.total_breaches(spent(index.ledger).values()))
-        _release(store, index, noise, file, data)
+        output.origin = origin_from("bundle", store.path, (step.record.id for step in steps))
+        _release(store, index, noise, output, data)
     for number, reason in withheld.items():
         log.warning("step %d is not in the bundle: %s.", number, reason)
     summary = tuple(SentStep(m.number, step.record.names, m.budget) for m, step in zip(mentions, steps, strict=True))
     return Export(file, len(data), transfer.bundle, identity.public, recipient, summary, withheld)
-
-
-def _check_destination(store: Store, file: Path) -> None:
-    if file.resolve().is_relative_to(store.path.resolve()):
-        raise BundleError(f"{file}: inside the site, which holds only its own files. Write the bundle elsewhere.")
-    if file.exists() and not (file.is_file() and (is_bundle(file) or not file.stat().st_size)):
-        raise BundleError(f"{file}: exists and is not a bundle, so it is not replaced. Name another file.")
 
 
 def _signer(store: Store) -> Identity:
@@ -169,10 +170,11 @@ def _noisy(step: Step, fresh: Mapping[str, bytes]) -> tuple[NoisyStep, bytes]:
     return NoisyStep.model_validate(released | {"budget": step.stored.budget, "size": len(data)}), data
 
 
-def _release(store: Store, index: Index, files: Mapping[str, bytes], file: Path, data: bytes) -> None:
+def _release(store: Store, index: Index, files: Mapping[str, bytes], output: OutputFile, data: bytes) -> None:
     """No byte leaves before the ledger and the noise are stored. Zeros go first, to find a full disk before that."""
+    file = output.path
     try:
-        with atomic_path(file) as draft, draft.open("wb") as stream:
+        with output.writing(), atomic_path(file) as draft, draft.open("wb") as stream:
             stream.write(bytes(len(data)))
             stream.seek(0)
             store.commit(index, files)

@@ -1,23 +1,30 @@
 """`predict`: segment scans, and write the results where the user says."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic import TypeAdapter, ValidationError
+
 from medcss.engine.allowance import Progress
-from medcss.errors import DataError
+from medcss.errors import DataError, OutputError
 from medcss.io import write
-from medcss.io.atomic import sweep_drafts
-from medcss.io.dataset import find_scans
+from medcss.io.dataset import Case, files_behind, find_scans
+from medcss.io.outputs import OutputFolder
 from medcss.io.overlap import label_map
+from medcss.io.prediction_folder import KIND, Job, PredictionFolder
 from medcss.io.volume import Segmentation, Volume
-from medcss.site.batches import each_image, remark, require_outside, require_steps, within_memory
+from medcss.privacy.ledger import digest_of
+from medcss.site.batches import each_image, remark, require_steps, within_memory
 from medcss.site.store import Store
 
 if TYPE_CHECKING:
-    from medcss.engine.segmenter import Reading
+    from medcss.engine.segmenter import Reading, Segmenter
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,13 @@ class PredictedCase:
     """Structures that were left empty, because what was seen is unlike their prototypes."""
     unlike: bool
     """Whether no step recognised anything in the scan."""
+    source: Path | None = None
+    """The scan's file, or its DICOM folder."""
+    up_to_date: bool = False
+    """Whether an earlier run had left this very result, so that the scan was not segmented again."""
+
+
+REPORT = TypeAdapter(PredictedCase)
 
 
 @dataclass(frozen=True)
@@ -44,45 +58,126 @@ class Prediction:
 
 
 def predict(
-    store: Store, source: Path, folder: Path, *, format: write.Format, separate: bool, overlay: bool, progress: Progress
+    store: Store,
+    source: Path,
+    folder: Path,
+    *,
+    format: write.Format,
+    separate: bool,
+    overlay: bool,
+    overwrite: bool,
+    progress: Progress,
 ) -> Prediction:
     require_steps(store)
-    require_outside(store, folder)
-    cases, values, styles = find_scans(source), store.values, store.config.structures
+    run = Run(store, OutputFolder(folder, overwrite=overwrite), format, separate, overlay)
+    cases = run.folder.without_own_masks(find_scans(source))
+    run.outputs.protect(files_behind(source, cases))
     for case in cases:
-        write.output_paths(case, values, folder, format=format, separate=separate)
+        run.files_of(case)  # It refuses a format that does not suit the case.
+    jobs = [Job(case, run.step_ids, run.settings) for case in cases]
+    with run.folder.receiving(jobs):
+        pending = run.sort_out(jobs, progress)
+        for job, loading in each_image(pending, _load, "Predicting", progress):
+            run.predict(job, loading)
+    done = tuple(run.done[job] for job in jobs if job in run.done)
+    return Prediction(folder, run.values, done, run.failures)
 
-    from medcss.engine.segmenter import Segmenter
 
-    segmenter = Segmenter(store.config, store.usable_steps)
-    discard = partial(write.discard_segmentation, structures=values, folder=folder, format=format, separate=separate)
-    sweep_drafts(folder)
-    write.write_labels_json(values, folder)
-    (folder / write.VOLUMES).unlink(missing_ok=True)
-    done, failures = [], {}
-    for case, loading in each_image(cases, "Predicting", progress):
-        discard(case)
-        picture = folder / f"{case.name}.png"
-        if overlay:
-            picture.unlink(missing_ok=True)
-        try:
-            with within_memory(case.name):
-                reading = segmenter.read(image := loading.result())
-                remark(case.name, reading)
-                result = to_segmentation(image, reading, values)
-                files = write.write_segmentation(result, case, folder, format=format, separate=separate, styles=styles)
-        except DataError as error:
-            failures[case.name] = str(error)
-            continue
-        if overlay:
+def _load(job: Job) -> Volume:
+    _ = job.origin  # The files are hashed before they are read.
+    return job.case.load_image()
+
+
+class Run:
+    """Cases through the site, as it stood at the start, and into one folder."""
+
+    def __init__(
+        self, store: Store, outputs: OutputFolder, format: write.Format, separate: bool, overlay: bool
+    ) -> None:
+        self.config, self.steps, self.values = store.config, store.usable_steps, store.values
+        self.outputs, self.format, self.separate, self.overlay = outputs, format, separate, overlay
+        self.folder = PredictionFolder(outputs, self.values, self.files_of)
+        self.step_ids = tuple(step.record.id for step in self.steps)
+        self.settings = digest_of([version("medcss"), self.config.model_dump(mode="json"), self.values])
+        self.done: dict[Job, PredictedCase] = {}
+        self.failures: dict[str, str] = {}
+
+    @cached_property
+    def segmenter(self) -> "Segmenter":
+        from medcss.engine.segmenter import Segmenter
+
+        return Segmenter(self.config, self.steps)
+
+    def files_of(self, case: Case) -> list[Path]:
+        masks = write.output_paths(case, self.values, self.outputs.path, format=self.format, separate=self.separate)
+        return [*masks, self._picture(case)] if self.overlay else masks
+
+    def sort_out(self, jobs: Sequence[Job], progress: Progress) -> list[Job]:
+        """The jobs that are neither up to date nor refused. One that would replace an input stops them all."""
+        outdated = []
+        for number, job in enumerate(jobs):
+            progress("Checking", number / len(jobs))
+            with self._failing(job):
+                if not self._reuse(job):
+                    outdated.append((job, self.files_of(self.folder.named(job))))
+        self.outputs.require_no_input(file for _, files in outdated for file in files)
+        pending = []
+        for job, files in outdated:
+            with self._failing(job):
+                self.outputs.require_free(files, KIND)
+                pending.append(job)
+        return pending
+
+    def predict(self, job: Job, loading: Future[Volume]) -> None:
+        segmenter, name = self.segmenter, job.case.name
+        with self._failing(job), within_memory(name):
+            reading = segmenter.read(image := loading.result())
+            remark(name, reading)
+            result = to_segmentation(image, reading, self.values)
+            volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
+            predicted = PredictedCase(name, (), volumes, reading.skipped, reading.silenced, reading.unlike)
+            rows = [{"structure": structure, "volume_ml": round(ml, 3)} for structure, ml in volumes.items()]
+            with self.folder.saving(job, rows, REPORT.dump_python(predicted, mode="json")) as case:
+                self._write(result, case)
+            self._succeed(job, case, predicted)
+
+    def _write(self, result: Segmentation, case: Case) -> None:
+        folder, styles = self.outputs.path, self.config.structures
+        write.write_segmentation(result, case, folder, format=self.format, separate=self.separate, styles=styles)
+        if self.overlay:
             from medcss.io.overlay import draw_overlay
 
-            draw_overlay(image, result.masks, picture, styles=styles, values=values, title=case.name)
-            files.append(picture)
-        volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
-        done.append(PredictedCase(case.name, tuple(files), volumes, reading.skipped, reading.silenced, reading.unlike))
-    write.write_volumes_csv({case.name: case.volumes_ml for case in done}, folder)
-    return Prediction(folder, values, tuple(done), failures)
+            picture = self._picture(case)
+            draw_overlay(result.image, result.masks, picture, styles=styles, values=self.values, title=case.name)
+
+    def _picture(self, case: Case) -> Path:
+        return self.outputs.path / f"{case.name}.png"
+
+    def _reuse(self, job: Job) -> bool:
+        found = self.folder.up_to_date(job)
+        if found is None:
+            return False
+        case, report = found
+        try:
+            predicted = REPORT.validate_python(report)
+        except ValidationError:  # Another build of medcss reported other things.
+            return False
+        self._succeed(job, case, replace(predicted, up_to_date=True))
+        return True
+
+    def _succeed(self, job: Job, case: Case, predicted: PredictedCase) -> None:
+        files = tuple(self.files_of(case))
+        self.done[job] = replace(predicted, name=case.name, files=files, source=Path(job.origin.source))
+
+    @contextmanager
+    def _failing(self, job: Job) -> Iterator[None]:
+        """Make an error this case's alone. A file that is in the way leaves the case's other files as they are."""
+        try:
+            yield
+        except DataError as error:
+            self.failures[job.case.name] = str(error)
+            if not isinstance(error, OutputError):
+                self.folder.withdraw(job)
 
 
 def segment(store: Store, image: Volume) -> Segmentation:

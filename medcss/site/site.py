@@ -74,9 +74,14 @@ class Site:
         format: Format = "nifti",
         separate: bool = False,
         overlay: bool = False,
+        overwrite: bool = False,
         progress: Progress = silent,
     ) -> Prediction:
-        """Segment a scan, a folder or a datalist into the folder `output`. Bad cases are listed under `failures`."""
+        """Segment a scan, a folder or a datalist into the folder `output`. Bad cases are listed under `failures`.
+
+        Cases that are up to date there are not segmented again. Here and in every method, `overwrite` allows replacing
+        files that medcss did not write, or that were changed since. An input is never replaced.
+        """
         from medcss.site.prediction import predict
 
         return predict(
@@ -86,6 +91,7 @@ class Site:
             format=format,
             separate=separate,
             overlay=overlay,
+            overwrite=overwrite,
             progress=progress,
         )
 
@@ -102,12 +108,15 @@ class Site:
         *,
         tolerance_mm: float = 2.0,
         csv: AnyPath | None = None,
+        overwrite: bool = False,
         progress: Progress = silent,
     ) -> Evaluation:
         """Score the site on labelled scans. It keeps the mean Dice after each step for `status`."""
         from medcss.site.evaluation import evaluate
 
-        return evaluate(self._current(), Path(data), structures, tolerance_mm, Path(csv) if csv else None, progress)
+        return evaluate(
+            self._current(), Path(data), structures, tolerance_mm, Path(csv) if csv else None, overwrite, progress
+        )
 
     def status(self) -> Status:
         return Status.of(self._current())
@@ -119,12 +128,20 @@ class Site:
         return remove_step(self._current(), step, cascade=cascade)
 
     def export(
-        self, file: AnyPath, *, recipient: str | None = None, public: bool = False, epsilon: float | None = None
+        self,
+        file: AnyPath,
+        *,
+        recipient: str | None = None,
+        public: bool = False,
+        epsilon: float | None = None,
+        overwrite: bool = False,
     ) -> Export:
         """Write a signed bundle of statistics: encrypted to `recipient` or to this user, or else `public` and noisy."""
         from medcss.site.exporting import export_bundle
 
-        return export_bundle(self._current(), Path(file), recipient=recipient, public=public, epsilon=epsilon)
+        return export_bundle(
+            self._current(), Path(file), recipient=recipient, public=public, epsilon=epsilon, overwrite=overwrite
+        )
 
     def import_bundles(self, files: AnyPath | Sequence[AnyPath], *, sender: str | None = None) -> Import:
         """Add the steps of one bundle or several, signed by `sender`, by this user, or by a sender in the policy."""

@@ -27,7 +27,7 @@ from medcss.io.label_files import slicer_segments
 from medcss.io.overlap import label_map
 from medcss.io.style import Code, Style
 from medcss.io.volume import Mask, Segmentation, Volume
-from medcss.io.write import discard_segmentation, volumes_ml, write_segmentation, write_volumes_csv
+from medcss.io.write import volumes_ml, write_csv, write_segmentation
 from tests.io import export
 from tests.io.phantom import AXIS_ORDERS, FLIP_XY, assert_same_in_patient, from_itk, load, numbered, reorder, save
 
@@ -254,7 +254,7 @@ def test_names_stay_text_and_files_stay_in_the_folder(format, image, masks, tmp_
 
 
 @every_format
-def test_a_failed_write_leaves_nothing_and_an_old_result_can_be_discarded(format, image, masks, tmp_path, monkeypatch):
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(format, image, masks, tmp_path, monkeypatch):
     [case] = find_scans(export.write_export(tmp_path / "scan", image, {}))
     result, folder = segmentation_of(image, masks), tmp_path / "out"
     [path] = write_segmentation(result, case, folder, format=format)
@@ -267,8 +267,6 @@ def test_a_failed_write_leaves_nothing_and_an_old_result_can_be_discarded(format
     with pytest.raises(OSError, match="No space"):
         write_segmentation(replace(result, label_map=0 * result.label_map), case, folder, format=format)
     assert (list(folder.iterdir()), path.read_bytes()) == ([path], before)
-    discard_segmentation(case, masks, folder, format=format)
-    assert not path.exists()
 
 
 def test_an_error_on_the_draft_names_the_users_path(tmp_path):
@@ -295,7 +293,7 @@ def test_nifti_keeps_the_inputs_shape_forms_and_codes_and_nothing_else(image, ma
 
 @pytest.mark.parametrize(
     ("format", "separate", "message"),
-    [("nifti", False, "would be overwritten"), ("seg", False, "not DICOM"), ("nrrd", True, "--separate is for NIfTI")],
+    [("seg", False, "not DICOM"), ("nrrd", True, "--separate is for NIfTI")],
 )
 def test_what_cannot_be_written_is_refused(format, separate, message, image, masks, tmp_path):
     save(tmp_path / "a.nii.gz", image.array[0], image.affine)
@@ -305,5 +303,6 @@ def test_what_cannot_be_written_is_refused(format, separate, message, image, mas
 
 def test_volumes_are_in_millilitres_and_no_name_is_a_formula(image, masks, tmp_path):
     volumes = volumes_ml(segmentation_of(image, {"=cmd|x": masks["organ"], 'cô,"te': masks["organ"]}))
-    with write_volumes_csv({"@a": volumes}, tmp_path).open(encoding="utf-8-sig", newline="") as file:
+    write_csv(tmp_path / "a.csv", "abc", [("@a", name, round(ml, 3)) for name, ml in volumes.items()])
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file))[1:] == [["'@a", "'=cmd|x", "0.176"], ["'@a", 'cô,"te', "0.176"]]

@@ -92,6 +92,16 @@ def test_a_damaged_checkpoint_is_named(medcss, voc, tiny, tmp_path):
     assert "checkpoint is damaged" in medcss(*command, code=1).err
 
 
+@pytest.mark.usefixtures("no_pictures")
+def test_edited_results_are_kept_until_the_user_says_otherwise(medcss, voc, tiny, tmp_path):
+    command = ("benchmark", "voc", voc, "--protocol", "offline", "--config", tiny, "--iterations", 1, "-o", tmp_path)
+    medcss(*command)
+    (page := tmp_path / "results.md").write_text("my notes")
+    assert "was changed" in medcss(*command, code=1).err and page.read_text() == "my notes"
+    medcss(*command, "--overwrite")
+    assert page.read_text().startswith("# voc")
+
+
 def test_scores_leave_out_the_void_and_absent_classes():
     counts = confusion(torch.tensor([0, 0, 1, 1, 1, 255]), torch.tensor([0, 1, 1, 1, 2, 1]), 3)
     assert {name: (s.iou, round(s.dice)) for name, s in overlaps(counts, "abc").items()} == {
