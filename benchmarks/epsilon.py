@@ -9,9 +9,9 @@ import numpy as np
 from common import print_table
 
 from medcss.config import load_config
-from medcss.engine.backbone import Backbone
-from medcss.engine.likeness import Describer
+from medcss.inference.embedding import MaskEmbedder
 from medcss.io.dataset import read_dataset
+from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.privacy.leakage import prototype_leakage
 from medcss.privacy.noise import add_noise
 
@@ -21,10 +21,10 @@ arguments = argparse.ArgumentParser(description=__doc__)
 arguments.add_argument("data", type=Path, help="the folder that holds head_neck")
 data = arguments.parse_args().data / "head_neck"
 
-backbone, patients = Backbone(load_config()), []
+backbone, patients = FrozenEncoder(load_config()), []
 for case in (case for n in range(3) for case in read_dataset(data / f"step{n}.json", NAME).cases):
     image = case.load_image()
-    patients.append(Describer(image, backbone).describe(case.load_labels(image, [NAME]).masks[NAME]))
+    patients.append(MaskEmbedder(image, backbone).describe(case.load_labels(image, [NAME]).masks[NAME]))
 means, random = np.array([patient.mean for patient in patients]), np.random.default_rng(0)
 
 

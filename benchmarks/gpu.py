@@ -12,18 +12,18 @@ from common import STEPS, parser, print_table
 from peer import Peer
 
 from medcss import Site
-from medcss.config import SITE_METHODS
-from medcss.data.batch import Batch
-from medcss.engine.loop import Budget, train
-from medcss.engine.metrics import dice
-from medcss.io.phantom import patient, write_cohort
+from medcss.evaluation.metrics import dice
 from medcss.io.volume import Mask
-from medcss.methods.base import Lesson
+from medcss.kinds import SITE_METHODS
+from medcss.methods.base import Task
+from medcss.methods.batch import Batch
 from medcss.methods.star import Star
 from medcss.models.device import Hardware
 from medcss.models.encoder import load_encoder
 from medcss.models.network import Inputs, Network
+from medcss.phantom import patient, write_cohort
 from medcss.protocols.settings import load_experiment
+from medcss.training.loop import Duration, train
 
 WARM, TIMED = 40, 160
 """Iterations of STAR before the clock starts, and after."""
@@ -60,7 +60,7 @@ def star_step() -> tuple[Star, Batch]:
             targets = (torch.rand(count, len(names), *size) < 0.5 / len(names)).float()
             ones = torch.ones(count, len(names), 1, 1), torch.ones(count, 1, *size)
             batch = Batch(torch.randn(count, 3, *size), targets, *ones)
-        method = Star(network, Lesson(config, hardware, names, lambda: iter([batch]), **earlier))
+        method = Star(network, Task(config, hardware, names, lambda: iter([batch]), **earlier))
         hardware.place(network)
         method.prepare()
         return method, batch
@@ -88,7 +88,7 @@ def plain_loop(method: Star, batch: Batch, tick: Callable[[], None]) -> None:
 
 
 def our_loop(method: Star, batch: Batch, tick: Callable[[], None]) -> None:
-    train(method, itertools.repeat(batch), Budget(WARM + TIMED), lambda spent: tick())
+    train(method, itertools.repeat(batch), Duration(WARM + TIMED), lambda spent: tick())
 
 
 class Stopwatch:

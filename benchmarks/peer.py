@@ -9,7 +9,7 @@ import nibabel
 import numpy as np
 from common import Run, run
 
-from medcss.engine.metrics import dice
+from medcss.evaluation.metrics import dice
 from medcss.io.dataset import read_dataset
 from medcss.io.volume import Mask, Volume
 

@@ -39,9 +39,9 @@ def benchmark(
     as_json: AsJson = False,
 ) -> None:
     """Run a method through a class-incremental protocol, and score it after every step. Run it again to resume."""
-    from medcss.engine.allowance import silent
-    from medcss.engine.distributed import Ranks
+    from medcss.progress import silent
     from medcss.protocols.benchmark import Benchmark
+    from medcss.training.distributed import Ranks
 
     job = Benchmark(
         dataset,

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from medcss.errors import MedcssError
+from medcss.errors import DataError, MedcssError
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -82,3 +82,19 @@ def confirm(question: str, *, yes: bool) -> None:
     if not sys.stdin.isatty():
         raise MedcssError(f"{question} There is no terminal to ask on: pass --yes to agree.")
     typer.confirm(plain(question), abort=True)
+
+
+def print_dice(title: str, by_step: Mapping[int, Mapping[str, float]]) -> None:
+    """Structures down and steps across, since there are more structures than steps."""
+    if names := dict.fromkeys(name for row in by_step.values() for name in row):
+        rows = [(name, *(number(row.get(name), 3) for row in by_step.values())) for name in names]
+        print_table(title, ("structure", *(f"step {step}" for step in by_step)), rows)
+
+
+def number(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def raise_failures(failures: Mapping[str, str]) -> None:
+    if failures:
+        raise DataError("\n  ".join([f"{len(failures)} case(s) have no result:", *failures.values()]))

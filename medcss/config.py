@@ -8,11 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from medcss.errors import ConfigError
 from medcss.io.style import Style
+from medcss.kinds import SITE_METHODS, StepKind, kind_of
 from medcss.records import Record, read_toml
-
-SITE_METHODS = ("branch", "moments", "star", "pmcd")
-FROZEN_METHODS = ("branch", "moments")
-"""These never train the encoder, so their steps are independent of each other."""
 
 PRESETS = Path(str(resources.files("medcss.configs")))
 
@@ -69,7 +66,7 @@ class Training(Record):
     compile: bool = False
 
 
-class Star(Record):
+class StarSettings(Record):
     replay: bool = True
     background_repetition: bool = True
     ocfm_weight: NonNegativeFloat = 5.0
@@ -78,7 +75,7 @@ class Star(Record):
     positive_weight: PositiveFloat = 4.0
 
 
-class Pmcd(Record):
+class PmcdSettings(Record):
     kd_weight: NonNegativeFloat = 1.0
     kd_temperature: PositiveFloat = 2.0
     kd_t_squared: bool = False
@@ -101,9 +98,13 @@ class Config(Record):
     model: Architecture = Architecture()
     plan: PlanChoices = PlanChoices()
     training: Training = Training()
-    star: Star = Star()
-    pmcd: Pmcd = Pmcd()
+    star: StarSettings = StarSettings()
+    pmcd: PmcdSettings = PmcdSettings()
     structures: dict[str, Style] = Field(default_factory=dict)
+
+    @property
+    def kind(self) -> StepKind:
+        return kind_of(self.method)
 
     def anchored(self, file: Path | None) -> Self:
         """With the path of the weights taken as relative to the config's `file`."""

@@ -9,7 +9,7 @@ from hypothesis import settings
 from medcss.cli.main import main
 
 from medcss import Site
-from medcss.io.phantom import write_cohort
+from medcss.phantom import write_cohort
 
 settings.register_profile("medcss", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("medcss")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from medcss import Site
-from medcss.io.phantom import patient
+from medcss.phantom import patient
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from medcss.config import Config
-from medcss.io.phantom import patient
+from medcss.phantom import patient
 from medcss.records import Record
 from tests.helpers import write_separate
 from tests.io.export import write_export

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from medcss.data.batch import Batch
-from medcss.engine import launching, loop
-from medcss.engine.loop import Budget, train
-from medcss.methods.base import Lesson
+from medcss.methods.base import Task
+from medcss.methods.batch import Batch
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
 from medcss.models.encoder import load_encoder
 from medcss.models.network import Inputs, Network
 from medcss.protocols.settings import load_experiment
+from medcss.training import cuda, loop
+from medcss.training.loop import Duration, train
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,7 +44,7 @@ def begin(name, device, network, step, memory=None):
         encoder, memory = load_encoder(config.model, "random"), None
         network = Network(encoder, config.model, Inputs(3, (0, 1, 2), 1, (32, 32)))
     earlier = {"old": ["0"], "memory": memory} if memory else {}
-    method = METHODS[name](copy.deepcopy(network), Lesson(config, hardware, [str(step)], lambda: iter(data), **earlier))
+    method = METHODS[name](copy.deepcopy(network), Task(config, hardware, [str(step)], lambda: iter(data), **earlier))
     for each in filter(None, (method.network, method.teacher)):
         hardware.place(each).eval()
     method.prepare()
@@ -54,7 +54,7 @@ def begin(name, device, network, step, memory=None):
 def second_step(name, *devices):
     """After the same first step, which is learned on the CPU."""
     first, data = begin(name, "cpu", None, 0)
-    train(first, data * 5, Budget(40), lambda spent: None)
+    train(first, data * 5, Duration(40), lambda spent: None)
     memory = first.remember()
     return [begin(name, device, first.network, 1, memory) for device in devices]
 
@@ -81,7 +81,7 @@ def test_a_later_steps_loss_and_gradient_are_those_of_the_cpu(name):
 
 
 def trained_state(method, data):
-    train(method, data, Budget(len(data)), lambda spent: None)
+    train(method, data, Duration(len(data)), lambda spent: None)
     kept = {key: value for key, value in vars(method).items() if isinstance(value, torch.Tensor)}
     return method.network.state_dict() | kept
 
@@ -126,7 +126,7 @@ def test_compiled_blocks_compute_the_same_and_are_put_back():
     ((method, data),) = second_step("star", "cuda")
     encoder, images = method.network.encoder, data[0].images
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        with launching.compiled([encoder]):
+        with cuda.compiled([encoder]):
             fused = encoder(images)
         torch.testing.assert_close(fused, encoder(images), rtol=1e-3, atol=1e-3)
     assert encoder.blocks() and not any("forward" in vars(block) for block in encoder.blocks())

@@ -9,17 +9,19 @@ PACKAGE = Path(__file__).parent.parent / "medcss"
 LAYERS = [
     {"cli"},
     {"site", "protocols"},
-    {"engine", "privacy"},
-    {"methods"},
+    {"steps"},
+    {"training", "inference", "evaluation"},
+    {"privacy", "methods"},
+    {"store"},
     {"models", "memory"},
-    {"data"},
-    {"config"},
-    {"io", "configs"},
-    {"records"},
+    {"preprocessing"},
+    {"config", "phantom"},
+    {"io", "pictures", "configs"},
+    {"records", "kinds", "progress"},
     {"errors"},
 ]
 HEIGHT = {name: -depth for depth, layer in enumerate(LAYERS) for name in layer}
-WITHOUT_TORCH = {"io", "memory", "privacy", "config", "records", "errors"}
+WITHOUT_TORCH = {"io", "pictures", "memory", "privacy", "store", "kinds", "config", "records", "errors"}
 
 
 def imports(file):

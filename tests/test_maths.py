@@ -9,8 +9,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 from torch.nn import functional
 
-from medcss.engine.metrics import Score, score
-from medcss.engine.optimisers import KERNEL_RATE, Muon, orthogonalise
+from medcss.evaluation.metrics import Score, score
 from medcss.io.volume import Labels, Mask, SkippedSlices
 from medcss.memory.moments import RIDGE, Moments
 from medcss.memory.prototype import NORM_CLIP, Prototype
@@ -18,6 +17,7 @@ from medcss.models.device import Hardware
 from medcss.models.random_features import SCALES, RandomFeatures, gram
 from medcss.models.resizing import Bilinear
 from medcss.privacy.leakage import leakage, prototype_leakage
+from medcss.training.optimisers import KERNEL_RATE, Muon, orthogonalise
 
 seeds = st.integers(0, 2**32 - 1)
 

@@ -76,8 +76,8 @@ def check(
     dataset = read_dataset(path, structures, styles=styles, reviewed=reviewed)
     if sheet is None:
         return check_dataset(dataset)
-    from medcss.io.outputs import OutputFile, origin_from
-    from medcss.io.overlay import Sheet
+    from medcss.io.outputs.folder import OutputFile, origin_from
+    from medcss.pictures.overlay import Sheet
 
     tiles = Sheet(sheet, dataset.structures, styles)
     output = OutputFile(

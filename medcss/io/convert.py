@@ -9,19 +9,19 @@ import numpy as np
 
 from medcss.errors import DataError
 from medcss.io.case import Annotation, Case
-from medcss.io.datalist import Legend
 from medcss.io.dataset import files_behind, find_scans, select
-from medcss.io.files import is_nifti, suffix_of
-from medcss.io.folders import legend_beside
+from medcss.io.formats.files import is_nifti, suffix_of
+from medcss.io.formats.label_files import LabelMap, read_layers
 from medcss.io.guards import notice, reading
-from medcss.io.label_files import LabelMap, read_layers
-from medcss.io.labels_json import LabelsJson
+from medcss.io.layouts.datalist import Legend
+from medcss.io.layouts.folders import legend_beside
 from medcss.io.names import Selection, Spellings, ValueTable, fold, listed
-from medcss.io.outputs import OutputFile, origin_from
+from medcss.io.outputs.folder import OutputFile, origin_from
+from medcss.io.outputs.labels_json import LabelsJson
+from medcss.io.outputs.write import write_nifti
 from medcss.io.overlap import label_map
 from medcss.io.style import Style
 from medcss.io.volume import Volume
-from medcss.io.write import write_nifti
 
 
 @dataclass(frozen=True)

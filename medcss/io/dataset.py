@@ -7,11 +7,11 @@ from pathlib import Path
 from medcss.errors import DataError
 from medcss.io.case import Case
 from medcss.io.case_names import with_distinct_names
-from medcss.io.datalist import datalist_cases
-from medcss.io.files import entries, suffix_of
-from medcss.io.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
+from medcss.io.formats.files import entries, suffix_of
+from medcss.io.formats.label_files import SlicerSegments
 from medcss.io.guards import notice
-from medcss.io.label_files import SlicerSegments
+from medcss.io.layouts.datalist import datalist_cases
+from medcss.io.layouts.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.names import Selection, Spellings, ValueTable, listed
 from medcss.io.review import without_unreviewed
 from medcss.io.style import Style

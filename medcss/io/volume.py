@@ -119,3 +119,7 @@ class Segmentation:
     """Each structure's value in the label map."""
     label_map: np.ndarray
     """(i, j, k) unsigned integers, with overlaps settled."""
+    confidence: Mapping[str, float] = field(default_factory=dict)
+    """For each structure that was looked for, an estimate of its mask's Dice."""
+    notes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Reasons to review a structure's mask."""

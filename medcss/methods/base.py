@@ -11,15 +11,15 @@ from torch import nn
 from torch.nn import functional
 
 from medcss.config import Config
-from medcss.data.batch import Batch
 from medcss.memory.statistics import Statistics
+from medcss.methods.batch import Batch
 from medcss.methods.losses import cells, on_grid
 from medcss.models.device import Hardware
 from medcss.models.network import Network, Output
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class Task:
     """One step's task."""
 
     config: Config
@@ -37,16 +37,16 @@ class Lesson:
 class Method:
     """A method grows the network that it is given by one head, and says how to train it."""
 
-    trains_encoder: ClassVar[bool] = True
-    """If so, all steps share one network. If not, each step has a decoder of its own."""
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+    """Its tensor attributes that training changes, which a checkpoint must hold beside the network."""
     recordable: ClassVar[bool] = False
     """Whether a GPU may record one `loss` and replay it for every batch. Then no shape or branch in it may depend on a
     tensor's values, and what it keeps for the next batch must change in place."""
 
-    def __init__(self, network: Network, lesson: Lesson) -> None:
-        self.network, self.lesson, self.config = network, lesson, lesson.config
-        self.teacher = copy.deepcopy(network).eval().requires_grad_(False) if lesson.old else None
-        self.grow(network, len(lesson.new))
+    def __init__(self, network: Network, task: Task) -> None:
+        self.network, self.task, self.config = network, task, task.config
+        self.teacher = copy.deepcopy(network).eval().requires_grad_(False) if task.old else None
+        self.grow(network, len(task.new))
 
     @classmethod
     def grow(cls, network: Network, classes: int) -> None:
@@ -57,6 +57,11 @@ class Method:
     def probabilities(cls, network: Network, logits: torch.Tensor) -> torch.Tensor:
         """(B, class, H, W), with no background channel. A pixel belongs to every class above a half."""
         return logits.sigmoid()
+
+    @classmethod
+    def predict(cls, network: Network, images: torch.Tensor, stages: list[torch.Tensor] | None = None) -> torch.Tensor:
+        """The `probabilities` of a batch of images."""
+        return cls.probabilities(network, network(images, stages).logits)
 
     @property
     def freezes_norms(self) -> bool:
@@ -82,7 +87,7 @@ class Method:
     @torch.no_grad()
     def class_features(self, pick: Callable[[Output], torch.Tensor]) -> Iterator[tuple[float, list[np.ndarray]]]:
         """For each batch of an epoch, its number of background cells and each new class's (cell, channel) features."""
-        for batch in self.lesson.epoch():
+        for batch in self.task.epoch():
             features = pick(self.network(batch.images))
             vectors = cells(features)
             # Relative to its own peak, even a lesion that is smaller than a cell fills one.
@@ -94,7 +99,7 @@ class Method:
     def start_training(self) -> list[dict[str, Any]]:
         """Put the network in training mode, and return the optimiser's parameter groups."""
         network, training = self.network.train(), self.config.training
-        if not self.trains_encoder:
+        if not self.config.kind.trains_encoder:
             network.encoder.eval()
         if self.freezes_norms:
             for module in network.modules():

@@ -2,13 +2,12 @@
 
 import torch
 
-from medcss.data.batch import Batch
 from medcss.methods.base import Method
+from medcss.methods.batch import Batch
 from medcss.methods.losses import bce, soft_dice
 
 
 class Branch(Method):
-    trains_encoder = False
     recordable = True
 
     def loss(self, batch: Batch) -> torch.Tensor:

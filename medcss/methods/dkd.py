@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from medcss.data.batch import Batch
 from medcss.methods.base import Method
 from medcss.methods.baselines import settings_of
+from medcss.methods.batch import Batch
 from medcss.methods.losses import bce, soft_dice
 from medcss.models.network import Network
 
@@ -45,7 +45,7 @@ class Dkd(Method):
 
     def loss(self, batch: Batch) -> torch.Tensor:
         settings, output = settings_of(self.config), self.network(batch.images)
-        old, new = output.logits.tensor_split([len(self.lesson.old)], dim=1)
+        old, new = output.logits.tensor_split([len(self.task.old)], dim=1)
         positive_weight = settings.dkd_positive_weight if self.teacher else settings.dkd_first_positive_weight
         total = bce(new, batch.targets, batch.known, positive_weight).sum()
         total = total + functional.softplus(self.network.get_submodule("auxiliary")(output.features.detach())).mean()

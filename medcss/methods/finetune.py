@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from medcss.data.batch import Batch
 from medcss.methods.baselines import settings_of
+from medcss.methods.batch import Batch
 from medcss.methods.losses import soft_dice
 from medcss.methods.softmax import SoftmaxMethod, new_class_ce, pool_unknown
 from medcss.models.network import Network, Output
@@ -45,7 +45,7 @@ class FineTuning(SoftmaxMethod):
         log_p = pool_unknown(output.logits, batch.annotated).log_softmax(1)
         total = self.later_loss(log_p, batch, output) if self.teacher else self.plain_loss(log_p, batch)
         if weight := self.config.training.dice_weight:
-            new = log_p[:, -len(self.lesson.new) :].exp()
+            new = log_p[:, -len(self.task.new) :].exp()
             total = total + weight * soft_dice(new, batch.targets, batch.known).mean()
         return total
 

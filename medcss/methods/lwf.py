@@ -2,8 +2,8 @@
 
 import torch
 
-from medcss.data.batch import Batch
 from medcss.methods.baselines import settings_of
+from medcss.methods.batch import Batch
 from medcss.methods.finetune import FineTuning, pixel_mean
 from medcss.models.network import Output
 

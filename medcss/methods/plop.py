@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn import functional
 
-from medcss.data.batch import Batch
 from medcss.methods.baselines import settings_of
+from medcss.methods.batch import Batch
 from medcss.methods.finetune import FineTuning, pixel_mean
 from medcss.methods.softmax import new_class_ce
 from medcss.models.network import Network, Output
@@ -56,8 +56,8 @@ class Plop(FineTuning):
     def prepare(self) -> None:
         if not self.teacher:
             return
-        histograms = torch.zeros(1 + len(self.lesson.old), BINS, device=self.lesson.hardware.device)
-        for batch in self.lesson.epoch():
+        histograms = torch.zeros(1 + len(self.task.old), BINS, device=self.task.hardware.device)
+        for batch in self.task.epoch():
             said, doubt = self._opinion(self.teach(batch))
             bins = said * BINS + (doubt * BINS).long().clamp_max(BINS - 1)
             histograms += bins.flatten().bincount(batch.unlabelled.flatten(), histograms.numel()).view_as(histograms)
@@ -67,10 +67,10 @@ class Plop(FineTuning):
         taught = self.teach(batch)
         said, doubt = self._opinion(taught)
         labelled = pixel_mean(pseudo_label_ce(log_p, batch, said, doubt < self.thresholds[said]), batch)
-        return labelled + math.sqrt(log_p.shape[1] / len(self.lesson.new)) * self._pod(output, taught)
+        return labelled + math.sqrt(log_p.shape[1] / len(self.task.new)) * self._pod(output, taught)
 
     def _opinion(self, taught: Output) -> tuple[torch.Tensor, torch.Tensor]:
-        channels = taught.logits.shape[1] + len(self.lesson.new)
+        channels = taught.logits.shape[1] + len(self.task.new)
         return taught.logits.max(1, keepdim=True).indices, uncertainty(taught.logits, channels)
 
     def _pod(self, output: Output, taught: Output) -> torch.Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from medcss.data.batch import Batch
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
+from medcss.methods.batch import Batch
 from medcss.methods.losses import cells, on_grid, soft_dice
 from medcss.methods.softmax import NEVER, SoftmaxMethod, new_class_ce, pool_unknown, unbiased_background_ce
 from medcss.models.network import Output
@@ -47,6 +47,7 @@ def momentum_update(prototypes: torch.Tensor, sums: torch.Tensor, counts: torch.
 
 class Pmcd(SoftmaxMethod):
     recordable = True
+    checkpointed = ("prototypes", "sums", "counts")
     prototypes: torch.Tensor
     """Eq. 2: each old class's raw mean feature."""
     sums: torch.Tensor
@@ -58,8 +59,8 @@ class Pmcd(SoftmaxMethod):
             self.learn_nesting()
         if not self.teacher:
             return
-        means = [p.mean * p.norm_mean for p in map(self.lesson.memory.prototypes.__getitem__, self.lesson.old)]
-        self.prototypes = torch.tensor(np.array(means), dtype=torch.float32, device=self.lesson.hardware.device)
+        means = [p.mean * p.norm_mean for p in map(self.task.memory.prototypes.__getitem__, self.task.old)]
+        self.prototypes = torch.tensor(np.array(means), dtype=torch.float32, device=self.task.hardware.device)
         self.sums, self.counts = torch.zeros_like(self.prototypes), torch.zeros_like(self.prototypes[:, 0])
         if len(means) == 1 and self.config.pmcd.prototype_weight and not self.config.pmcd.extra_negatives:
             log.warning("with one old structure there is nothing to contrast, so PMCD's prototype loss is 1 − cos")
@@ -76,9 +77,7 @@ class Pmcd(SoftmaxMethod):
 
         total = mean(new_class_ce(log_p, batch), batch.valid - unlabelled)
         if weight := self.config.training.dice_weight:
-            total = (
-                total + weight * soft_dice(log_p[:, -len(self.lesson.new) :].exp(), batch.targets, batch.known).mean()
-            )
+            total = total + weight * soft_dice(log_p[:, -len(self.task.new) :].exp(), batch.targets, batch.known).mean()
         if taught is None or settings.unbiased_ce:
             total = total + mean(unbiased_background_ce(log_p, batch), unlabelled)
         if taught is None:
@@ -95,9 +94,9 @@ class Pmcd(SoftmaxMethod):
         if self.teacher:
             if settings.prototype_update == "phase":
                 self.prototypes = momentum_update(self.prototypes, self.sums, self.counts, settings.momentum)
-            means = dict(zip(self.lesson.old, self.prototypes.cpu().numpy(), strict=True))
+            means = dict(zip(self.task.old, self.prototypes.cpu().numpy(), strict=True))
         batches = [[(f.sum(0), len(f)) for f in classes] for _, classes in self.class_features(self._features)]
-        for name, *parts in zip(self.lesson.new, *batches, strict=True):
+        for name, *parts in zip(self.task.new, *batches, strict=True):
             means[name] = sum(total for total, _ in parts) / max(sum(count for _, count in parts), 1)
         return Statistics({name: Prototype.of(mean[None]) for name, mean in means.items()})
 

@@ -1,4 +1,4 @@
-"""The methods that train, by name. A site may choose only those of `config.SITE_METHODS`."""
+"""The methods that train, by name. A site may choose only those of `kinds.SITE_METHODS`."""
 
 from medcss.methods.base import Method
 from medcss.methods.branch import Branch

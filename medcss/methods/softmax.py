@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch.nn import functional
 
-from medcss.data.batch import Batch
 from medcss.methods.base import Method
+from medcss.methods.batch import Batch
 from medcss.methods.losses import cells
 from medcss.models.network import Network
 
@@ -82,14 +82,14 @@ class SoftmaxMethod(Method):
     @cached_property
     def nests(self) -> bool:
         """Whether a new class holds another. Asking makes a GPU wait, so it is done once."""
-        return bool(self.network.heads.holds[len(self.lesson.old) :].any())
+        return bool(self.network.heads.holds[len(self.task.old) :].any())
 
     @torch.no_grad()
     def learn_nesting(self) -> None:
         """Find the classes that lie inside others, taking the teacher's word for the old ones."""
-        holds, old = self.network.heads.holds, len(self.lesson.old)
+        holds, old = self.network.heads.holds, len(self.task.old)
         shared, size = torch.zeros_like(holds), torch.zeros_like(holds)
-        for batch in self.lesson.epoch():
+        for batch in self.task.epoch():
             masks = self._masks(batch, self.teach(batch).logits if self.teacher else None) > 0.5
             known = functional.pad(batch.annotated.amax((2, 3)), (old, 0), value=1)
             with torch.autocast(holds.device.type, enabled=False):
@@ -101,7 +101,7 @@ class SoftmaxMethod(Method):
 
     def exclusive(self, batch: Batch, taught: torch.Tensor | None) -> Batch:
         """The batch with each new class's target less what lies inside it, and with shares that sum to at most 1."""
-        holds = self.network.heads.holds[len(self.lesson.old) :]
+        holds = self.network.heads.holds[len(self.task.old) :]
         targets = batch.targets
         if self.nests:
             targets = (targets - _inside(self._masks(batch, taught), holds)).clamp_min(0)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from medcss.data.batch import Batch
 from medcss.methods.base import Method
+from medcss.methods.batch import Batch
 from medcss.methods.losses import bce, soft_dice
 from medcss.methods.softmax import against_rival
 from medcss.models.deeplab import conv_block
@@ -54,10 +54,10 @@ class Ssul(Method):
     def loss(self, batch: Batch) -> torch.Tensor:
         output = self.network(batch.images)
         taught = self.teach(batch, output.stages).logits if self.teacher else None
-        known = functional.pad(batch.annotated, (0, 0, 0, 0, 1 + len(self.lesson.old), 0), value=1) * batch.valid
+        known = functional.pad(batch.annotated, (0, 0, 0, 0, 1 + len(self.task.old), 0), value=1) * batch.valid
         total = bce(output.logits, augmented_labels(batch, taught), known).sum() / batch.valid.mean().clamp_min(1e-6)
         if weight := self.config.training.dice_weight:
-            new = output.logits[:, -len(self.lesson.new) :].sigmoid()
+            new = output.logits[:, -len(self.task.new) :].sigmoid()
             total = total + weight * soft_dice(new, batch.targets, batch.known).sum()
         return total
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from medcss.data.batch import Batch, sent
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.methods.base import Method
+from medcss.methods.batch import Batch, sent
 from medcss.methods.losses import bce, cells, on_grid, soft_dice
 from medcss.models.resizing import resize
 
@@ -129,25 +129,25 @@ class Star(Method):
     def prepare(self) -> None:
         if not self.teacher:
             return
-        lesson, settings = self.lesson, self.config.star
-        prototypes, counts = lesson.memory.prototypes, []
-        for batch in lesson.epoch():
+        task, settings = self.task, self.config.star
+        prototypes, counts = task.memory.prototypes, []
+        for batch in task.epoch():
             taught = self.teach(batch)
             classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
             said = on_grid(classes, taught.features).argmax(1).flatten()
             unlabelled = on_grid(batch.unlabelled, taught.features).flatten()
-            counts.append(said.bincount(unlabelled, minlength=len(lesson.old) + 1))
+            counts.append(said.bincount(unlabelled, minlength=len(task.old) + 1))
         *classes_seen, background = torch.stack(counts).sum(0).tolist()
-        seen = Counts(dict(zip(lesson.old, classes_seen, strict=True)), background)
-        stored = Counts({name: p.count for name, p in prototypes.items()}, lesson.memory.background)
-        missing, self.kept = correct_counts(stored, seen, len(lesson.new), overlapped=lesson.overlapped)
+        seen = Counts(dict(zip(task.old, classes_seen, strict=True)), background)
+        stored = Counts({name: p.count for name, p in prototypes.items()}, task.memory.background)
+        missing, self.kept = correct_counts(stored, seen, len(task.new), overlapped=task.overlapped)
         rates = {name: settings.replay * count / len(counts) for name, count in missing.classes.items()}
-        self.replay = Replay.of(prototypes, rates, lesson.hardware.device)
+        self.replay = Replay.of(prototypes, rates, task.hardware.device)
         self.repetition = settings.background_repetition * missing.background / max(background, 1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         settings, head, output = self.config.star, self.network.heads.at(-1), self.network(batch.images)
-        logits, known = resize(output.coarse[:, len(self.lesson.old) :], output.size), batch.known
+        logits, known = resize(output.coarse[:, len(self.task.old) :], output.size), batch.known
         image = bce(logits, batch.targets, known, settings.positive_weight)
         if weight := self.config.training.dice_weight:
             image = image + weight * soft_dice(logits.sigmoid(), batch.targets, known)
@@ -161,7 +161,7 @@ class Star(Method):
         held = batch.unlabelled * old
         if settings.ocfm_on_spread:
             # Nothing else stops an old class from flooding the background, since no loss reads the old heads.
-            held = held + (output.logits[:, : len(self.lesson.old)].amax(1, keepdim=True) > 0) * ~old * batch.valid
+            held = held + (output.logits[:, : len(self.task.old)].amax(1, keepdim=True) > 0) * ~old * batch.valid
         total = total + settings.ocfm_weight * ocfm(features, taught.features.float(), resize(held, features.shape[2:]))
         with torch.autocast(features.device.type, enabled=False):
             apart = sad(features, resize(batch.targets, features.shape[2:]), self.replay.class_directions)
@@ -172,7 +172,7 @@ class Star(Method):
         prototypes: dict[str, Prototype] = {}
         for count, classes in self.class_features(lambda output: output.features):
             background += count
-            for name, found in zip(self.lesson.new, map(Prototype.of, classes), strict=True):
+            for name, found in zip(self.task.new, map(Prototype.of, classes), strict=True):
                 prototypes[name] = prototypes[name] + found if name in prototypes else found
-        old = {name: p.with_count(self.kept.classes[name]) for name, p in self.lesson.memory.prototypes.items()}
+        old = {name: p.with_count(self.kept.classes[name]) for name, p in self.task.memory.prototypes.items()}
         return Statistics(old | prototypes, background=self.kept.background if self.teacher else background)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -91,3 +92,11 @@ class Network(nn.Module):
         features = self.decoder(images.contiguous(memory_format=torch.channels_last), stages)
         logits = torch.cat([head(features) for head in self.heads], dim=1)
         return Output(stages, features, logits.float(), images.shape[2:])
+
+
+Weights = dict[str, np.ndarray]
+
+
+def weights_of(network: Network, *, with_encoder: bool) -> Weights:
+    state = network.state_dict().items()
+    return {k: v.detach().cpu().numpy().copy() for k, v in state if with_encoder or not k.startswith("encoder.")}

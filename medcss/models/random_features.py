@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from medcss.models.device import Hardware
+from medcss.preprocessing.plan import Preprocessing
 
 SIZE = 2176
 """D. The upper triangle of G then takes 9.5 MB."""
@@ -111,3 +112,7 @@ def gram(levels: torch.Tensor) -> torch.Tensor:
     if levels.device.type == "cpu":
         return torch.from_numpy((array := levels.numpy()).T @ array)  # NumPy computes only one triangle.
     return levels.T @ levels
+
+
+def on_cells(maps: torch.Tensor, view: Preprocessing) -> torch.Tensor:
+    return maps if view.zoom == 2 else functional.avg_pool2d(maps, 2)

@@ -6,10 +6,10 @@ from medcss.errors import BundleError, SiteError
 from medcss.privacy.audit_site import SiteAuditor
 from medcss.privacy.bundle import Envelope, Parcel, unpack, verify
 from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
-from medcss.privacy.index import INDEX, POLICY
 from medcss.privacy.inventory import PART_MEANINGS, inspect_sent, patients_behind
 from medcss.privacy.keys import find_identity, parse_key
-from medcss.privacy.tensors import sha256
+from medcss.store.index import INDEX, POLICY
+from medcss.store.tensors import sha256
 
 BUNDLE_CHECKS = ("signature", "tensors", "images", "identifiers")
 
@@ -30,7 +30,7 @@ def _audit_bundle(file: Path, sender: str | None) -> Audit:
     files = [FileFinding(file.name, "The bundle" if envelope else "Unverified", size, digest)]
     for number, parcel in enumerate(parcels):
         where = f"{file.name}, step {number}"
-        sources = [other.record for other in parcels[:number] if parcel.record.cumulative] + [parcel.record]
+        sources = [other.record for other in parcels[:number] if parcel.record.kind.trains_encoder] + [parcel.record]
         tensors, found = inspect_sent(where, parcel.data, parcel.part, sources)
         faults += found
         meaning, patients = PART_MEANINGS[parcel.part].capitalize(), patients_behind(parcel.part, sources)

@@ -8,10 +8,14 @@ from typing import Literal
 
 from medcss.config import load_config
 from medcss.errors import ConfigError, SiteError
-from medcss.privacy import ledger
 from medcss.privacy.bundle import MAX_BUNDLE_BYTES
 from medcss.privacy.findings import Audit, Fault, FileFinding, Spending, StepFinding, checks_of
-from medcss.privacy.index import (
+from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
+from medcss.privacy.policy import Policy
+from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, identifiers_in_name, image_format
+from medcss.records import MAX_TOML_BYTES
+from medcss.store import ledger
+from medcss.store.index import (
     CHECKPOINT,
     CONFIG,
     INDEX,
@@ -25,11 +29,7 @@ from medcss.privacy.index import (
     outdated,
     part_file,
 )
-from medcss.privacy.inventory import PART_MEANINGS, patients_behind, take_inventory
-from medcss.privacy.keys import PREFIX
-from medcss.privacy.policy import Policy
-from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, identifiers_in_name, image_format
-from medcss.records import MAX_TOML_BYTES
+from medcss.store.public_keys import PREFIX
 
 CHECKS = ("files", "hashes", "tensors", "images", "identifiers", "ledger", "policy")
 MEANINGS = {

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from medcss.errors import BundleError
 from medcss.memory.statistics import Statistics
-from medcss.privacy.index import Part
-from medcss.privacy.keys import KEY_BYTES, Identity, encrypt, is_signed_by, key_file, raw_key, short, spell
+from medcss.privacy.keys import Identity, encrypt, is_signed_by, key_file, short
 from medcss.privacy.manifest import MAX_STEPS, ExactStep, Manifest, NoisyStep
-from medcss.privacy.noise import Budget
-from medcss.privacy.schema import StepRecord
-from medcss.privacy.tensors import decode_statistics, reason, sha256
+from medcss.store.index import Part
+from medcss.store.privacy_budget import PrivacyBudget
+from medcss.store.public_keys import KEY_BYTES, raw_key, spell
+from medcss.store.schema import StepRecord
+from medcss.store.tensors import decode_statistics, reason, sha256
 
 MAGIC = b"MEDCSS"
 FORMAT = 1
@@ -49,7 +50,7 @@ class Parcel:
     data: bytes
 
     @property
-    def budget(self) -> Budget | None:
+    def budget(self) -> PrivacyBudget | None:
         return self.entry.budget if isinstance(self.entry, NoisyStep) else None
 
     @property

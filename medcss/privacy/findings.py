@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, Self
 
-from medcss.privacy.ledger import Entry
-from medcss.privacy.noise import Budget
+from medcss.kinds import kind_of
 from medcss.privacy.policy import Policy
-from medcss.privacy.schema import Leakage, StepRecord
+from medcss.store.ledger import LedgerEntry
+from medcss.store.privacy_budget import PrivacyBudget
+from medcss.store.schema import Leakage, StepRecord
 
 CHECKS = {
     "files": "Every file is one that medcss writes",
@@ -35,9 +36,6 @@ NEVER_TESTED = (
     "Identifiers that look like ordinary words, such as a surname used as a structure's name.",
     "Copies elsewhere: backups, the scans themselves, and predictions.",
 )
-
-LEAKAGE_TARGETS = {"branch": ("prototypes", "moments", "weights"), "moments": ("prototypes", "moments")}
-"""The methods that train the encoder have prototypes and weights."""
 
 Origin = Literal["learned here", "imported", "in the bundle"]
 Fault = tuple[str, str]
@@ -85,12 +83,12 @@ class StepFinding:
     """The patients behind each. With `noisy`, these counts are noisy too."""
     patients: int
     noisy: bool
-    budget: Budget | None
+    budget: PrivacyBudget | None
     leakage: tuple[Leakage, ...]
     scan_bytes: int
 
     @classmethod
-    def of(cls, number: int, record: StepRecord, origin: Origin, budget: Budget | None, noisy: bool) -> Self:
+    def of(cls, number: int, record: StepRecord, origin: Origin, budget: PrivacyBudget | None, noisy: bool) -> Self:
         structures = {structure.name: structure.patients for structure in record.structures}
         leakage = tuple(found for found in record.leakage if origin != "imported" or found.target != "weights")
         patients, scan_bytes = record.patients, record.scan_bytes
@@ -98,7 +96,7 @@ class StepFinding:
 
     def untested(self) -> Iterator[str]:
         measured = {leakage.target for leakage in self.leakage}
-        targets = ("prototypes",) if self.noisy else LEAKAGE_TARGETS.get(self.method, ("prototypes", "weights"))
+        targets = ("prototypes",) if self.noisy else kind_of(self.method).stores
         stored = [target for target in targets if self.origin != "imported" or target != "weights"]
         if missing := [target for target in stored if target not in measured]:
             yield f"Membership leakage of step {self.number} from its {', '.join(missing)}."
@@ -108,12 +106,12 @@ class StepFinding:
 class Spending:
     """By basic composition, the most that a patient who is in every public step has borne."""
 
-    steps: dict[int, Budget]
+    steps: dict[int, PrivacyBudget]
     epsilon: float
     delta: float
 
     @classmethod
-    def of(cls, steps: dict[int, Budget]) -> Self:
+    def of(cls, steps: dict[int, PrivacyBudget]) -> Self:
         return cls(steps, sum(b.epsilon for b in steps.values()), sum(b.delta for b in steps.values()))
 
 
@@ -134,7 +132,7 @@ class Audit:
     """What keeping the scans of the same steps would take."""
     sender: str | None = None
     recipient: str | None = None
-    ledger: tuple[Entry, ...] = ()
+    ledger: tuple[LedgerEntry, ...] = ()
     ledger_head: str | None = None
     policy: Policy | None = None
     notice: str = NOTICE

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from medcss.privacy.findings import Fault, TensorFinding
-from medcss.privacy.index import Part
-from medcss.privacy.schema import StepRecord
 from medcss.privacy.screening import identifiers_in, identifiers_in_name, looks_like_image
-from medcss.privacy.tensors import Names, decode_statistics, decode_tensors, reason, sha256
+from medcss.store.index import Part
+from medcss.store.schema import StepRecord
+from medcss.store.tensors import Names, decode_statistics, decode_tensors, reason, sha256
 
 MAX_KERNEL_SIDE = 16
 WEIGHT_NAME = re.compile(r"(encoder|decoder|heads)\.[\w.]{1,200}")
@@ -98,7 +98,7 @@ def _statistic_meanings(names: Names, sources: Sequence[StepRecord], noisy: bool
     for structure in (structure for record in sources for structure in record.structures):
         found[structure.name] = found.get(structure.name, 0) + structure.patients
     cohort = sum(record.patients for record in sources)
-    trained = sources[-1].cumulative
+    trained = sources[-1].kind.trains_encoder
     meanings: dict[str, Meaning] = {
         "background": ("Count of background feature cells", cohort) if trained else ("Not used by this method", 0)
     }
@@ -114,7 +114,7 @@ def _statistic_meanings(names: Names, sources: Sequence[StepRecord], noisy: bool
 
 def _weight_meanings(tensors: Mapping[str, np.ndarray], sources: Sequence[StepRecord]) -> dict[str, Meaning]:
     patients = patients_behind("weights", sources)
-    frozen = not sources[-1].cumulative
+    frozen = not sources[-1].kind.trains_encoder
     return {
         name: (f"Trained weights of the {match[1]}", patients)
         for name, array in tensors.items()

@@ -1,54 +1,27 @@
 """A user's Ed25519 key. It signs bundles, and age encrypts bundles to it."""
 
-import base64
-import hashlib
 import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from pydantic import AfterValidator
 
 from medcss.errors import BundleError
 from medcss.io.atomic import atomic_path
+from medcss.store.public_keys import checked_key, raw_key, spell
 
-PREFIX = "medcss1"
-KEY_BYTES = 32
-CHECKSUM_BYTES = 3
 SECRET, PUBLIC = "secret.key", "public.key"
 
 log = logging.getLogger(__name__)
 
 
-def spell(raw: bytes) -> str:
-    """A public key as one word, with a checksum that catches a slip in copying it."""
-    return PREFIX + base64.b32encode(raw + hashlib.sha256(raw).digest()[:CHECKSUM_BYTES]).decode().lower()
-
-
-def raw_key(key: str) -> bytes:
-    return base64.b32decode(key.removeprefix(PREFIX), casefold=True)[:KEY_BYTES]
-
-
-def _checked(key: str) -> str:
-    try:
-        whole = len(raw_key(key)) == KEY_BYTES and spell(raw_key(key)) == key
-    except ValueError:
-        whole = False
-    if not whole:
-        raise ValueError("not a medcss public key, or a mistyped one. Copy the whole line that `medcss key` prints.")
-    return key
-
-
-PublicKey = Annotated[str, AfterValidator(_checked)]
-
-
 def parse_key(text: str, where: str) -> str:
     try:
-        return _checked(text.strip())
+        return checked_key(text.strip())
     except ValueError as error:
         raise BundleError(f"{where}: {error}") from None
 

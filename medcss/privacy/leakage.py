@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
-from medcss.privacy.schema import Leakage
+from medcss.kinds import Learned
+from medcss.store.schema import Leakage
 
 Z_95 = 1.96
 
 
-def leakage(
-    target: Literal["prototypes", "moments", "weights"], members: np.ndarray, others: Sequence[float]
-) -> Leakage:
+def leakage(target: Learned, members: np.ndarray, others: Sequence[float]) -> Leakage:
     """From scores that are higher for likelier members. `members` may have a row of its own for each of `others`.
 
     An AUC's variance is at most A(1 − A) over the smaller group's size, so Wilson's interval for that size is safe.

@@ -5,18 +5,20 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from medcss.config import Architecture
-from medcss.data.plan import Plan, View
 from medcss.io.names import fold
 from medcss.memory.statistics import Statistics
-from medcss.privacy.keys import PublicKey
-from medcss.privacy.ledger import Digest, StepId
-from medcss.privacy.noise import Budget
-from medcss.privacy.schema import StepRecord, Structure
+from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.records import Record
+from medcss.store.ledger import Digest, StepId
+from medcss.store.privacy_budget import PrivacyBudget
+from medcss.store.public_keys import PublicKey
+from medcss.store.schema import StepRecord, Structure
 
 MAX_STEPS = 1000
 
-NO_PLAN = Plan(view=View(modality="NONE", channels=1, slice_axis=2, slice_mm=1, pixel_mm=1), patch=(8, 8), batch=2)
+NO_PLAN = Plan(
+    view=Preprocessing(modality="NONE", channels=1, slice_axis=2, slice_mm=1, pixel_mm=1), patch=(8, 8), batch=2
+)
 """Stands in the record of a step from a public bundle. A real plan is derived from patients, so it is not released."""
 
 
@@ -41,7 +43,7 @@ class NoisyStep(Record):
     method: Literal["branch", "moments"]
     model: Architecture
     encoder_hash: Digest
-    budget: Budget
+    budget: PrivacyBudget
     size: PositiveInt
 
     def describe(self, statistics: Statistics) -> StepRecord:
@@ -89,7 +91,7 @@ def check_agreement(record: StepRecord, statistics: Statistics) -> None:
     names = set(record.names)
     if not names or len({fold(name) for name in names}) < len(record.structures):
         raise ValueError("it lists no structure, or one twice")
-    if record.cumulative:  # it carries earlier steps' prototypes too
+    if record.kind.trains_encoder:  # it carries earlier steps' prototypes too
         return
     if set(statistics.prototypes) != names or not all(names.issuperset(m.structures) for m in statistics.moments):
         raise ValueError("its statistics are not those of the structures that it lists")

@@ -6,14 +6,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from medcss.memory.prototype import NORM_CLIP, SCALARS, Prototype
-from medcss.records import Record
-
-DELTA = 1e-5
-MIN_EPSILON = 0.01
-MAX_EPSILON = 100.0
+from medcss.store.privacy_budget import DELTA, MIN_EPSILON
 
 SIDE_WEIGHT = 0.25
 """The size of each other field next to the mean direction, which matters most and so gets the least noise."""
@@ -21,16 +16,6 @@ PATIENT_NORM = math.sqrt(1 + (SCALARS + 1) * SIDE_WEIGHT**2)
 """The largest L2 norm of one patient's weighted sums, for one structure."""
 ROUNDING_MARGIN = 1.01
 """Stored sums are float32, so two cohorts' sums can differ by a little more than the patient between them."""
-
-
-class Budget(Record):
-    """(ε, δ) for adding or removing one patient, over all structures of one step."""
-
-    epsilon: float = Field(ge=MIN_EPSILON, le=MAX_EPSILON)
-    delta: float = Field(default=DELTA, gt=0, lt=1)
-
-    def __str__(self) -> str:
-        return f"epsilon {self.epsilon:g}, delta {self.delta:g}"
 
 
 def add_noise(prototypes: Mapping[str, Prototype], epsilon: float) -> dict[str, Prototype]:

@@ -7,10 +7,11 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat
 
-from medcss.privacy.keys import PublicKey, short
-from medcss.privacy.ledger import Entry, Mention, spent
-from medcss.privacy.noise import MAX_EPSILON, Budget
+from medcss.privacy.keys import short
 from medcss.records import Record, read_toml
+from medcss.store.ledger import LedgerEntry, Mention, spent
+from medcss.store.privacy_budget import MAX_EPSILON, PrivacyBudget
+from medcss.store.public_keys import PublicKey
 
 TEMPLATE = Path(__file__).with_name("policy.toml")
 
@@ -56,12 +57,12 @@ class Policy(Record):
         if self.recipients is not None and (recipient or "public") not in (*self.recipients, sender):
             yield f"'{short(recipient) if recipient else 'public'}' is not among the recipients"
 
-    def total_breaches(self, budgets: Iterable[Budget]) -> Iterator[str]:
+    def total_breaches(self, budgets: Iterable[PrivacyBudget]) -> Iterator[str]:
         total = sum(budget.epsilon for budget in budgets)
         if self.max_total_epsilon is not None and total > self.max_total_epsilon:
             yield f"epsilon adds up to {total:g} over the steps, and max_total_epsilon is {self.max_total_epsilon:g}"
 
-    def past_breaches(self, ledger: Sequence[Entry]) -> Iterator[str]:
+    def past_breaches(self, ledger: Sequence[LedgerEntry]) -> Iterator[str]:
         """Exports that these rules would have stopped."""
         judged = [entry for entry in ledger if entry.time.date() >= (self.since or date.min)]
         for entry in judged:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from medcss.errors import ConfigError
 from medcss.io.atomic import atomic_path
-from medcss.io.outputs import OutputFile, origin_from
+from medcss.io.outputs.folder import OutputFile, origin_from
 from medcss.privacy.findings import Audit, human_size
 from medcss.privacy.policy import Processing
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from medcss.engine.allowance import Progress, silent
-from medcss.engine.distributed import Ranks
 from medcss.errors import ConfigError, DataError
 from medcss.io.atomic import atomic_path
-from medcss.io.outputs import OutputFolder, origin_from
+from medcss.io.outputs.folder import OutputFolder, origin_from
 from medcss.models.device import Hardware
+from medcss.progress import Progress, silent
 from medcss.protocols import table
 from medcss.protocols.checkpoints import Checkpoints, read_checkpoint
 from medcss.protocols.layouts import CLASS_COUNTS, class_names, read_class_list
@@ -25,6 +24,7 @@ from medcss.protocols.results import Means, Results, StepResult, StoredBytes, fo
 from medcss.protocols.settings import load_experiment
 from medcss.protocols.splits import class_groups, step_images
 from medcss.protocols.study import MEMORY, Report, Study
+from medcss.training.distributed import Ranks
 
 CLASS_LIST = "train_cls.txt"
 RESULT_FILES = ("results.json", "results.md", "steps.png", "predictions.png")

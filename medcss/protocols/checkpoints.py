@@ -14,7 +14,7 @@ from medcss.errors import DataError
 from medcss.io.atomic import atomic_path
 from medcss.protocols.results import StepResult
 from medcss.protocols.settings import Experiment
-from medcss.protocols.study import Step, Tensors
+from medcss.protocols.study import ProtocolStep, Tensors
 
 FOLDER = "checkpoints"
 SAME_START = {"lwf": "finetune", "mib": "finetune", "plop": "finetune"}
@@ -32,7 +32,7 @@ LATER_ONLY: dict[str, Any] = {
 class Checkpoints:
     """A run keeps its first step and its latest. It also looks for its first step in the runs beside it."""
 
-    def __init__(self, output: Path, experiment: Experiment, steps: Sequence[Step], context: object) -> None:
+    def __init__(self, output: Path, experiment: Experiment, steps: Sequence[ProtocolStep], context: object) -> None:
         self.output = output.absolute()
         start = (SAME_START | {"star-m": "star"}).get(experiment.method, experiment.method)
         first = experiment.model_dump(mode="json", exclude=LATER_ONLY) | {"method": start}

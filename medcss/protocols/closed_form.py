@@ -7,9 +7,8 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from medcss.engine.backbone import Backbone
-from medcss.engine.distributed import Ranks
 from medcss.memory.moments import Moments
+from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.models.random_features import LEVELS, gram
 from medcss.models.resizing import resize
 from medcss.protocols.edges import follow_edges
@@ -17,6 +16,7 @@ from medcss.protocols.layouts import VOID, Photo
 from medcss.protocols.loader import standardise
 from medcss.protocols.settings import Experiment
 from medcss.protocols.study import MEMORY, Report, Tensors
+from medcss.training.distributed import Ranks
 
 CELL = 14
 """The side of DINOv2's patches, in pixels."""
@@ -37,9 +37,9 @@ class ClosedForm:
 
     def __init__(self, experiment: Experiment, groups: Sequence[range]) -> None:
         self.settings, self.seed, self.groups = experiment.closed_form, experiment.seed, groups
-        self.backbone = Backbone(experiment)
-        self.hardware, size = self.backbone.hardware, self.settings.features
-        first, last = (self.backbone.encoder.widths[stage] for stage in STAGES)
+        self.frozen = FrozenEncoder(experiment)
+        self.hardware, size = self.frozen.hardware, self.settings.features
+        first, last = (self.frozen.encoder.widths[stage] for stage in STAGES)
         random = np.random.RandomState(self.seed)
         projection = random.randn(2 * last + first, size) / np.sqrt(3)
         bias = 0.5 * random.randn(size)
@@ -102,7 +102,7 @@ class ClosedForm:
         """(row, column, channel): two stages' unit vectors, and the mean of the cells that resemble this one."""
         width, height = (CELL * max(1, round(n * self.settings.long_side / max(image.size) / CELL)) for n in image.size)
         images = standardise(image.resize((width, height), Image.Resampling.BICUBIC))[None]
-        stages = self.backbone.encoder(images.to(self.hardware.device, self.hardware.dtype))
+        stages = self.frozen.encoder(images.to(self.hardware.device, self.hardware.dtype))
         first, last = (resize(stages[stage].float(), (height // CELL, width // CELL))[0] for stage in STAGES)
         first, last = (functional.normalize(maps.flatten(1).T, dim=1) for maps in (first, last))
         context = functional.normalize((last @ last.T / CONTEXT_TEMPERATURE).softmax(1) @ last, dim=1)

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from medcss.data.batch import Batch
-from medcss.engine.distributed import Ranks
 from medcss.errors import ConfigError
+from medcss.methods.batch import Batch
 from medcss.protocols.layouts import VOID, Photo
 from medcss.protocols.settings import Experiment, Photos
+from medcss.training.distributed import Ranks
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SCALES = (0.5, 2.0)

@@ -8,22 +8,22 @@ from statistics import fmean
 
 import torch
 
-from medcss.engine.allowance import Allowance
-from medcss.engine.distributed import Ranks
-from medcss.engine.learning import learn
-from medcss.engine.metrics import dice
-from medcss.engine.segmenter import Segmenter
-from medcss.engine.steps import Learned
 from medcss.errors import ConfigError, DataError
+from medcss.evaluation.metrics import dice
 from medcss.io.check import check_dataset
 from medcss.io.dataset import Case, Dataset, read_dataset
-from medcss.io.overlay import Sheet
 from medcss.memory.statistics import Statistics
-from medcss.privacy.schema import StepRecord
+from medcss.pictures.overlay import Sheet
 from medcss.protocols.results import Overlap
 from medcss.protocols.settings import Experiment
 from medcss.protocols.splits import keep_images
-from medcss.protocols.study import MEMORY, Report, Step, Study, Tensors, as_statistics, as_tensor, fingerprint
+from medcss.protocols.study import MEMORY, ProtocolStep, Report, Study, Tensors, as_statistics, as_tensor, fingerprint
+from medcss.steps.fitting import Request, fit_step
+from medcss.steps.loading import load_ensemble
+from medcss.steps.step import FittedStep
+from medcss.store.schema import StepRecord
+from medcss.training.budget import TrainingBudget
+from medcss.training.distributed import Ranks
 
 SHOWN = 12
 ITERATIONS_AN_EPOCH = 100
@@ -31,7 +31,7 @@ ITERATIONS_AN_EPOCH = 100
 
 class MedicalStudy(Study):
     def __init__(self, root: Path, protocol: str, experiment: Experiment) -> None:
-        self.experiment, self.learned = experiment, list[Learned]()
+        self.experiment, self.learned = experiment, list[FittedStep]()
         self.cohorts, self.test = _read(root, protocol, experiment)
         self.old = self.cohorts[0].structures
         self.lengths = [experiment.schedule.length(step, ITERATIONS_AN_EPOCH) for step in range(len(self.cohorts))]
@@ -45,21 +45,24 @@ class MedicalStudy(Study):
                 holders = [range(len(cohort.cases)), range(len(cohort.cases), len(cases))]
                 kept = [cases[n] for n in keep_images(holders, experiment.kept_images, experiment.seed)]
             files = fingerprint(path for case in (*cases, *self.test.cases) for path in case.files)
-            self.steps.append(Step(cohort.structures, len(cohort.cases), files, sum(case.size_bytes for case in kept)))
+            self.steps.append(
+                ProtocolStep(cohort.structures, len(cohort.cases), files, sum(case.size_bytes for case in kept))
+            )
 
     def learn(self, step: int, report: Report) -> None:
         if step == 0:
             check_dataset(self.test).raise_problems()
-        learned = learn(
+        request = Request(
             self.experiment,
             self.cohorts[step],
             self.learned,
-            Allowance(iterations=self.lengths[step]),
+            TrainingBudget(iterations=self.lengths[step]),
             seed=self.experiment.seed,
             progress=lambda activity, share: report(share),
         )
-        if learned and learned.record.cumulative:
-            self.learned = [Learned(earlier.record, Statistics(), {}) for earlier in self.learned]  # now superseded
+        learned = fit_step(request)
+        if learned and learned.record.kind.trains_encoder:
+            self.learned = [FittedStep(earlier.record, Statistics(), {}) for earlier in self.learned]  # now superseded
         self.learned += [learned] if learned else []
 
     def state(self) -> Tensors:
@@ -72,7 +75,7 @@ class MedicalStudy(Study):
 
     def restore(self, step: int, state: Tensors) -> None:
         self.learned = [
-            Learned(
+            FittedStep(
                 StepRecord.model_validate_json(state[f"record/{index}"].numpy().tobytes()),
                 as_statistics(state[f"{MEMORY}{index}"]),
                 {
@@ -86,12 +89,12 @@ class MedicalStudy(Study):
 
     def score(self, step: int) -> dict[str, Overlap]:
         """In 3-D on each scan's own grid, and then averaged over the scans."""
-        ranks, segmenter = Ranks.current(), Segmenter(self.experiment, self.learned)
+        ranks, ensemble = Ranks.current(), load_ensemble(self.experiment, self.learned)
         names = [name for earlier in self.steps[: step + 1] for name in earlier.classes]
         own = []
         for case in ranks.share(self.test.cases):
             image = case.load_image()
-            found, labels = segmenter.read(image).findings, case.load_labels(image, names)
+            found, labels = ensemble.predict(image).structures, case.load_labels(image, names)
             own += [
                 (name, dice(found[name].mask, mask, labels.unknown(name)))
                 for name, mask in labels.masks.items()
@@ -107,10 +110,10 @@ class MedicalStudy(Study):
         }
 
     def draw(self, path: Path) -> None:
-        segmenter = Segmenter(self.experiment, self.learned)
+        ensemble = load_ensemble(self.experiment, self.learned)
         sheet = Sheet(path, self.test.structures, self.experiment.structures)
         for case in self.test.cases[:SHOWN]:
-            findings = segmenter.read(image := case.load_image()).findings
+            findings = ensemble.predict(image := case.load_image()).structures
             sheet.add(case.name, image, {name: finding.mask for name, finding in findings.items()})
         sheet.save()
 

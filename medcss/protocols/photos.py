@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from medcss.engine.distributed import Ranks
 from medcss.protocols.closed_form import ClosedForm
 from medcss.protocols.layouts import CLASS_COUNTS, VOID, Photo, class_names, read_photos
 from medcss.protocols.pictures import draw_photos
 from medcss.protocols.results import Overlap
 from medcss.protocols.settings import Experiment
 from medcss.protocols.splits import class_groups, keep_images, step_images
-from medcss.protocols.study import Report, Step, Study, Tensors, fingerprint
+from medcss.protocols.study import ProtocolStep, Report, Study, Tensors, fingerprint
 from medcss.protocols.trained import Trained
+from medcss.training.distributed import Ranks
 
 SHOWN = 12
 
@@ -44,7 +44,7 @@ class PhotoStudy(Study):
             self.photos.append([training[index] for index in chosen])
             kept_bytes = sum(path.stat().st_size for path in _files([training[index] for index in kept]))
             files = _files([*self.photos[-1], *self.validation])
-            self.steps.append(Step(self.names[new.start : new.stop], len(own), fingerprint(files), kept_bytes))
+            self.steps.append(ProtocolStep(self.names[new.start : new.stop], len(own), fingerprint(files), kept_bytes))
 
     @cached_property
     def learner(self) -> Trained | ClosedForm:

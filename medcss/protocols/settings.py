@@ -53,7 +53,7 @@ class Photos(Record):
     workers: NonNegativeInt = 0
 
 
-class ClosedForm(Record):
+class ClosedFormSettings(Record):
     long_side: Pixels = 448
     features: int = Field(default=4096, ge=16, le=16384)
     ridge: PositiveFloat = 0.1
@@ -69,7 +69,7 @@ class Experiment(BaselineConfig):
     """What STAR-M keeps."""
     schedule: Schedule = Schedule()
     photos: Photos = Photos()
-    closed_form: ClosedForm = ClosedForm()
+    closed_form: ClosedFormSettings = ClosedFormSettings()
 
 
 def load_experiment(

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from medcss.memory.statistics import Statistics
-from medcss.privacy.tensors import decode_statistics, encode_statistics
 from medcss.protocols.results import Overlap
+from medcss.store.tensors import decode_statistics, encode_statistics
 
 Tensors = dict[str, torch.Tensor]
 """All that has been learned. The names of statistics begin with MEMORY, and the rest are weights."""
@@ -19,7 +19,7 @@ Report = Callable[[float], None]
 
 
 @dataclass(frozen=True)
-class Step:
+class ProtocolStep:
     classes: tuple[str, ...]
     images: int
     fingerprint: str
@@ -29,7 +29,7 @@ class Step:
 
 
 class Study(ABC):
-    steps: Sequence[Step]
+    steps: Sequence[ProtocolStep]
     old: Sequence[str]
     """The classes of the protocol's first step, even if joint training has merged the steps."""
 

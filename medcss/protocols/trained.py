@@ -8,10 +8,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from medcss.engine.distributed import Ranks
-from medcss.engine.loop import Budget, train
 from medcss.memory.statistics import Statistics
-from medcss.methods.base import Lesson
+from medcss.methods.base import Task
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
 from medcss.models.encoder import Encoder, load_encoder
@@ -21,6 +19,8 @@ from medcss.protocols.layouts import Photo
 from medcss.protocols.loader import Loader, standardise
 from medcss.protocols.settings import Experiment
 from medcss.protocols.study import MEMORY, Report, Tensors, as_statistics, as_tensor
+from medcss.training.distributed import Ranks
+from medcss.training.loop import Duration, train
 
 
 class Trained:
@@ -33,16 +33,16 @@ class Trained:
     def learn(self, step: int, photos: Sequence[Photo], report: Report) -> None:
         experiment, new = self.experiment, self.groups[step]
         loader = Loader(photos, new, experiment, step, self.hardware.device)
-        old = range(1, new.start) if self.kind.trains_encoder else ()
-        lesson = Lesson(
+        old = range(1, new.start) if self.experiment.kind.trains_encoder else ()
+        task = Task(
             experiment, self.hardware, [*map(str, new)], loader.epoch, [*map(str, old)], self.memory, self.overlapped
         )
-        method = self.kind(self._network(step), lesson)
+        method = self.kind(self._network(step), task)
         self.hardware.place(method.network)
         with self.hardware.autocast():
             method.prepare()
         iterations = experiment.schedule.length(step, max(1, len(photos) // experiment.photos.batch))
-        train(method, loader, Budget(iterations), report)
+        train(method, loader, Duration(iterations), report)
         if Ranks.current().first:
             with self.hardware.autocast():
                 memory = method.remember()
@@ -76,18 +76,18 @@ class Trained:
     @cached_property
     def encoder(self) -> Encoder:
         encoder = load_encoder(self.experiment.model, self.experiment.weights)
-        if not self.kind.trains_encoder:
+        if not self.experiment.kind.trains_encoder:
             encoder.freeze(self.hardware.dtype)
         return encoder
 
     def _network(self, step: int) -> Network:
         """The network to which `step` adds its head."""
-        if step == 0 or not self.kind.trains_encoder:
+        if step == 0 or not self.experiment.kind.trains_encoder:
             inputs = Inputs(3, (0, 1, 2), 1, (self.experiment.photos.crop,) * 2)
             self.networks.append(self.hardware.place(Network(self.encoder, self.experiment.model, inputs)))
         return self.networks[-1]
 
     def _trained(self) -> nn.Module:
-        if self.kind.trains_encoder:
+        if self.experiment.kind.trains_encoder:
             return self.networks[0]
         return nn.ModuleList(part for network in self.networks for part in (network.decoder, network.heads))

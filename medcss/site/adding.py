@@ -4,47 +4,48 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from medcss.config import FROZEN_METHODS
-from medcss.engine.allowance import Allowance, Progress
 from medcss.errors import ConfigError, DataError, SiteError
 from medcss.io.dataset import Dataset, read_dataset
 from medcss.io.names import listed
-from medcss.privacy.index import CHECKPOINT
-from medcss.privacy.schema import MAX_NAME_LENGTH
 from medcss.privacy.screening import screen_names
-from medcss.site.store import Step, Store
+from medcss.progress import Progress
+from medcss.store.folder import Store, StoredStep
+from medcss.store.index import CHECKPOINT
+from medcss.store.schema import MAX_NAME_LENGTH
+from medcss.training.budget import TrainingBudget
 
 
 def add_step(
     store: Store,
     data: Path,
     structures: str | Sequence[str] | None,
-    allowance: Allowance,
+    budget: TrainingBudget,
     seed: int,
     progress: Progress,
     trust_labels: bool,
-) -> Step | None:
+) -> StoredStep | None:
     if not 0 <= seed < 1 << 32:
         raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
     dataset = read_dataset(data, structures, styles=store.config.structures, known=list(store.values))
     _refuse_conflicts(store, dataset)
 
-    from medcss.engine.distributed import Ranks
-    from medcss.engine.learning import learn
+    from medcss.steps.fitting import Request, fit_step
+    from medcss.training.distributed import Ranks
 
     with store.writing() if Ranks.current().first else nullcontext():
         _refuse_conflicts(store, dataset)  # Another process may have added a step since the site was opened.
         steps, checkpoint = store.usable_steps, store.path / CHECKPOINT
-        learned = learn(
+        request = Request(
             store.config,
             dataset,
             steps,
-            allowance,
+            budget,
             seed=seed,
             progress=progress,
             checkpoint=checkpoint,
             check_labels=not trust_labels,
         )
+        learned = fit_step(request)
         if learned is None:
             return None
         step = store.add_step(learned.record, learned.statistics(), learned.weights())
@@ -54,14 +55,14 @@ def add_step(
 
 def _refuse_conflicts(store: Store, dataset: Dataset) -> None:
     screen_names(dataset.structures, "the data set")
-    method = store.config.method
+    method, trains_encoder = store.config.method, store.config.kind.trains_encoder
     for step in store.steps:
-        if step.record.method != method and (step.record.cumulative or method not in FROZEN_METHODS):
+        if step.record.method != method and (step.record.kind.trains_encoder or trains_encoder):
             raise SiteError(
                 f"{store.path}: its config.toml says {method}, but step {step.number} is {step.record.method}. Put the"
                 " method back, or start another site with `medcss init --method`."
             )
-    if method not in FROZEN_METHODS and (known := [name for name in dataset.structures if name in store.values]):
+    if trains_encoder and (known := [name for name in dataset.structures if name in store.values]):
         raise DataError(
             f"'{known[0]}' is already learned, and a {method} site learns each structure once. The site has:"
             f" {listed(store.values)}. Name only new ones with --structures."

@@ -6,15 +6,15 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from medcss.engine.allowance import Progress
 from medcss.errors import DataError, SiteError, out_of_memory_as
 from medcss.io.ahead import Item, read_ahead
 from medcss.io.names import listed
 from medcss.io.volume import Volume
-from medcss.site.store import Store
+from medcss.progress import Progress
+from medcss.store.folder import Store
 
 if TYPE_CHECKING:
-    from medcss.engine.segmenter import Reading
+    from medcss.inference.ensemble import CasePrediction
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ def require_steps(store: Store) -> None:
         raise SiteError(f"{store.path}: has learned no structure yet. Teach it one with `medcss add`.")
 
 
-def remark(case: str, reading: "Reading") -> None:
+def remark(case: str, reading: "CasePrediction") -> None:
     """Tell of every empty mask, and of every piece that was dropped."""
     reasons = dict.fromkeys(reading.skipped.values())
     for reason in reasons:
         names = listed(name for name in reading.skipped if reading.skipped[name] == reason)
-        if len(reading.skipped) == len(reading.findings):
+        if len(reading.skipped) == len(reading.structures):
             raise DataError(f"{case}: no step can read it. The one for {names} cannot, since {reason}.")
         log.warning("%s: the step for %s was skipped, since %s", case, names, reason)
     if reading.unlike:
@@ -51,7 +51,7 @@ def remark(case: str, reading: "Reading") -> None:
     if reading.silenced:
         log.warning("%s: left empty, since nothing in it is like what was learned: %s", case, listed(reading.silenced))
     explained = {*reading.skipped, *reading.silenced}
-    if empty := [name for name, found in reading.findings.items() if not found.mask.voxels and name not in explained]:
+    if empty := [name for name, found in reading.structures.items() if not found.mask.voxels and name not in explained]:
         log.warning("%s: not found, so left empty: %s", case, listed(empty))
     if dropped := [f"{name} ({len(ml)}, {sum(ml):.2f} ml)" for name, ml in reading.dropped_ml.items()]:
         log.warning("%s: stray pieces were dropped: %s", case, listed(dropped))

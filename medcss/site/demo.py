@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from medcss.engine.allowance import Progress, silent
-from medcss.io.phantom import write_cohort
-from medcss.io.write import write_csv
+from medcss.io.outputs.write import write_csv
+from medcss.phantom import write_cohort
 from medcss.privacy.report import write_report
+from medcss.progress import Progress, silent
 from medcss.site.site import Site
 
 STEPS = (("liver",), ("right_kidney", "left_kidney"))

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
-from medcss.engine.allowance import Progress
 from medcss.errors import ConfigError, DataError, SiteError
 from medcss.io.dataset import Case, Dataset, files_behind, read_dataset
 from medcss.io.names import listed
-from medcss.io.outputs import OutputFile, origin_from
+from medcss.io.outputs.folder import OutputFile, origin_from
+from medcss.io.outputs.write import write_csv
 from medcss.io.volume import Volume
-from medcss.io.write import write_csv
+from medcss.progress import Progress
 from medcss.site.batches import each_image, remark, require_steps, within_memory
-from medcss.site.store import Store
+from medcss.store.folder import Store
 
 log = logging.getLogger(__name__)
 
@@ -71,25 +71,25 @@ def evaluate(
     origin = origin_from("table of scores", data, (step.record.id for step in steps))
     output = OutputFile(csv, origin, inputs=files_behind(data, dataset.cases), overwrite=overwrite) if csv else None
 
-    from medcss.engine.metrics import dice, mean, score
-    from medcss.engine.segmenter import Segmenter
+    from medcss.evaluation.metrics import dice, mean, score
+    from medcss.steps.loading import load_ensemble
 
-    segmenter = Segmenter(store.config, steps)
+    ensemble = load_ensemble(store.config, steps)
     scores, failures, patients = [], {}, set()
     history: dict[int, dict[str, list[float | None]]] = {step.number: defaultdict(list) for step in steps}
 
     def score_case(case: Case, image: Volume) -> tuple[list[CaseScore], dict[tuple[int, str], float | None]]:
         """Its scores, and its Dice by step and structure."""
         labels = case.load_labels(image, dataset.structures)
-        readings = segmenter.read_after(image, range(1, len(steps) + 1))
+        readings = ensemble.predict_after(image, range(1, len(steps) + 1))
         remark(case.name, readings[-1])
         own, after_step = [], {}
         for name, truth in labels.masks.items():
-            found = score(readings[-1].findings[name].mask, labels, name, image.spacing.tolist(), tolerance_mm)
+            found = score(readings[-1].structures[name].mask, labels, name, image.spacing.tolist(), tolerance_mm)
             own.append(CaseScore(case.name, name, *astuple(found)))
             for step, reading in zip(steps, readings, strict=True):
-                if name in reading.findings:
-                    after_step[step.number, name] = dice(reading.findings[name].mask, truth, labels.unknown(name))
+                if name in reading.structures:
+                    after_step[step.number, name] = dice(reading.structures[name].mask, truth, labels.unknown(name))
         return own, after_step
 
     for case, loading in each_image(dataset.cases, Case.load_image, "Evaluating", progress):

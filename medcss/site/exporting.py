@@ -7,18 +7,19 @@ from pathlib import Path
 
 from medcss.errors import BundleError, ConfigError, PolicyError, SiteError
 from medcss.io.atomic import atomic_path
-from medcss.io.outputs import OutputFile, origin_from
+from medcss.io.outputs.folder import OutputFile, origin_from
 from medcss.memory.statistics import Statistics
 from medcss.privacy.bundle import pack
-from medcss.privacy.index import POLICY, Index, Part, StoredStep, part_file
 from medcss.privacy.inventory import inspect_sent
 from medcss.privacy.keys import Identity, key_file, own_identity, parse_key, short
-from medcss.privacy.ledger import Transfer, spent
 from medcss.privacy.manifest import ExactStep, NoisyStep
-from medcss.privacy.noise import MIN_EPSILON, Budget, add_noise
+from medcss.privacy.noise import add_noise
 from medcss.privacy.policy import Policy
-from medcss.privacy.tensors import encode_statistics, sha256
-from medcss.site.store import Step, Store
+from medcss.store.folder import Store, StoredStep
+from medcss.store.index import POLICY, Index, IndexedStep, Part, part_file
+from medcss.store.ledger import Transfer, spent
+from medcss.store.privacy_budget import MIN_EPSILON, PrivacyBudget
+from medcss.store.tensors import encode_statistics, sha256
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 class SentStep:
     number: int
     structures: tuple[str, ...]
-    budget: Budget | None
+    budget: PrivacyBudget | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def export_bundle(
 ) -> Export:
     """Write the site's own steps to a signed bundle: exact and encrypted, or with `public`, noisy."""
     output = OutputFile(file, origin_from("bundle", store.path), overwrite=overwrite)
-    policy = store.policy
+    policy = Policy.read(store.path / POLICY)
     budget = _budget(store, policy, public, epsilon)
     recipient = None if recipient is None else parse_key(recipient, "--for")
     identity = _signer(store)
@@ -64,7 +65,9 @@ def export_bundle(
         steps, withheld = _choose(store, policy)
         index, noise = _draw_noise(store.index, steps, budget) if budget else (store.index, {})
         sent = [stored for stored in index.steps if stored.number not in withheld]
-        contents = [_noisy(Step(store.path, s), noise) if public else _exact(Step(store.path, s)) for s in sent]
+        contents = [
+            _noisy(StoredStep(store.path, s), noise) if public else _exact(StoredStep(store.path, s)) for s in sent
+        ]
         for stored, (_, statistics) in zip(sent, contents, strict=True):
             _require_clean(store, stored, "noisy" if public else "statistics", statistics)
         data = pack(contents, identity, recipient)
@@ -95,7 +98,7 @@ def _signer(store: Store) -> Identity:
     return identity
 
 
-def _budget(store: Store, policy: Policy, public: bool, epsilon: float | None) -> Budget | None:
+def _budget(store: Store, policy: Policy, public: bool, epsilon: float | None) -> PrivacyBudget | None:
     if not public:
         if epsilon is not None:
             raise ConfigError("--epsilon: only a public bundle has noise. Add --public, or leave --epsilon out.")
@@ -104,7 +107,7 @@ def _budget(store: Store, policy: Policy, public: bool, epsilon: float | None) -
         raise ConfigError(f"--epsilon: {epsilon:g} is not a number of at least {MIN_EPSILON}. Give a larger one.")
     if policy.max_epsilon < (epsilon or MIN_EPSILON):
         _enforce(store, [f"this public bundle needs an epsilon above max_epsilon, which is {policy.max_epsilon:g}"])
-    return Budget(epsilon=epsilon or policy.max_epsilon)
+    return PrivacyBudget(epsilon=epsilon or policy.max_epsilon)
 
 
 def _enforce(store: Store, breaches: Iterable[str]) -> None:
@@ -112,7 +115,7 @@ def _enforce(store: Store, breaches: Iterable[str]) -> None:
         raise PolicyError(f"{store.path / POLICY}: {reasons}. Nothing was exported. Only that file can allow it.")
 
 
-def _choose(store: Store, policy: Policy) -> tuple[list[Step], dict[int, str]]:
+def _choose(store: Store, policy: Policy) -> tuple[list[StoredStep], dict[int, str]]:
     """The steps that may leave, and why the others may not."""
     own = [step for step in store.steps if not step.imported]
     if not own:
@@ -126,12 +129,12 @@ def _choose(store: Store, policy: Policy) -> tuple[list[Step], dict[int, str]]:
     return [step for step in own if step.number not in small], dict(sorted((small | foreign).items()))
 
 
-def _draw_noise(index: Index, steps: Sequence[Step], budget: Budget) -> tuple[Index, dict[str, bytes]]:
+def _draw_noise(index: Index, steps: Sequence[StoredStep], budget: PrivacyBudget) -> tuple[Index, dict[str, bytes]]:
     """Noisy prototypes for the steps that have none yet. A second draw would let the two be averaged."""
     files = {}
     for step in steps:
         drawn = step.stored.budget
-        if step.record.cumulative:
+        if step.record.kind.trains_encoder:
             raise PolicyError(
                 f"{step.site}: {step.record.method} trained the encoder on these patients, so noise on the prototypes "
                 "would not make them private. Export an encrypted bundle, or use a branch or moments site."
@@ -148,7 +151,7 @@ def _draw_noise(index: Index, steps: Sequence[Step], budget: Budget) -> tuple[In
     return index, files
 
 
-def _require_clean(store: Store, step: StoredStep, part: Part, data: bytes) -> None:
+def _require_clean(store: Store, step: IndexedStep, part: Part, data: bytes) -> None:
     sources = [source.record for source in store.index.sources(step)]
     _, faults = inspect_sent(f"step {step.number}", data, part, sources)
     if faults:
@@ -158,13 +161,13 @@ def _require_clean(store: Store, step: StoredStep, part: Part, data: bytes) -> N
         )
 
 
-def _exact(step: Step) -> tuple[ExactStep, bytes]:
+def _exact(step: StoredStep) -> tuple[ExactStep, bytes]:
     data = step.read("statistics")
-    weights = step.stored.hashes.get("weights") if step.record.cumulative else None
+    weights = step.stored.hashes.get("weights") if step.record.kind.trains_encoder else None
     return ExactStep(record=step.record, size=len(data), weights=weights), data
 
 
-def _noisy(step: Step, fresh: Mapping[str, bytes]) -> tuple[NoisyStep, bytes]:
+def _noisy(step: StoredStep, fresh: Mapping[str, bytes]) -> tuple[NoisyStep, bytes]:
     data = fresh.get(part_file(step.number, "noisy")) or step.read("noisy")
     released = step.record.model_dump(include={"id", "method", "model", "encoder_hash"})
     return NoisyStep.model_validate(released | {"budget": step.stored.budget, "size": len(data)}), data

@@ -6,19 +6,19 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from medcss.config import FROZEN_METHODS
 from medcss.errors import BundleError, PolicyError
 from medcss.io.names import Spellings
 from medcss.memory.statistics import Statistics
 from medcss.privacy.bundle import Parcel, unpack, verify
-from medcss.privacy.index import POLICY, StoredStep, part_file
 from medcss.privacy.keys import find_identity, parse_key, short
-from medcss.privacy.ledger import Transfer
 from medcss.privacy.manifest import ExactStep
-from medcss.privacy.schema import StepRecord
+from medcss.privacy.policy import Policy
 from medcss.privacy.screening import screen_names
-from medcss.privacy.tensors import encode_statistics, sha256
-from medcss.site.store import Step, Store
+from medcss.store.folder import Store, StoredStep
+from medcss.store.index import POLICY, IndexedStep, part_file
+from medcss.store.ledger import Transfer
+from medcss.store.schema import StepRecord
+from medcss.store.tensors import encode_statistics, sha256
 
 Outcome = Literal["added", "restored", "already here"]
 
@@ -57,7 +57,7 @@ def import_bundles(
 
 
 def _trusted(store: Store, sender: str | None, own: str | None) -> list[str]:
-    listed = store.policy.senders
+    listed = Policy.read(store.path / POLICY).senders
     known = [*(listed or ()), *([own] if own else ())]
     if sender is None:
         return known
@@ -90,9 +90,9 @@ class Intake:
         return ReceivedStep(file, step.number, step.record.names, step.public, outcome)
 
     def _check_fit(self, file: Path, record: StepRecord) -> None:
-        if (method := self.store.config.method) not in FROZEN_METHODS:
+        if self.store.config.kind.trains_encoder:
             raise BundleError(
-                f"{file}: a {method} site trains its encoder, so it cannot use others' statistics. "
+                f"{file}: a {self.store.config.method} site trains its encoder, so it cannot use others' statistics. "
                 "Import into a branch or moments site."
             )
         if record.encoder_hash != self.encoder_hash():
@@ -101,7 +101,7 @@ class Intake:
                 f"this site's (hash {self.encoder_hash()[:12]}). Import it into a site with the sender's encoder."
             )
 
-    def _add(self, file: Path, parcel: Parcel, transfer: Transfer) -> StoredStep:
+    def _add(self, file: Path, parcel: Parcel, transfer: Transfer) -> IndexedStep:
         record, data = _respelt(parcel, self._spellings(self.index.steps))
         if len(set(record.names)) < len(record.names):
             raise BundleError(f"{file}: this site's aliases make two of its structures one. Remove that alias.")
@@ -113,22 +113,26 @@ class Intake:
         self.files[part_file(step.number, part)] = data
         return step
 
-    def _restore(self, step: StoredStep, parcel: Parcel, transfer: Transfer) -> bool:
+    def _restore(self, step: IndexedStep, parcel: Parcel, transfer: Transfer) -> bool:
         part = parcel.part
         name = part_file(step.number, part)
         data = _respelt(parcel, self._spellings([step]))[1] if step.imported else parcel.data
-        if name in self.files or step.hashes.get(part) != sha256(data) or Step(self.store.path, step).is_whole(part):
+        if (
+            name in self.files
+            or step.hashes.get(part) != sha256(data)
+            or StoredStep(self.store.path, step).is_whole(part)
+        ):
             return False
         self.index = self.index.logged("restore", [self.index.mention(step)], transfer)
         self.files[name] = data
         return True
 
-    def _spellings(self, steps: Sequence[StoredStep]) -> Spellings:
+    def _spellings(self, steps: Sequence[IndexedStep]) -> Spellings:
         return Spellings(self.store.config.structures, [name for step in steps for name in step.record.names])
 
 
-def _check_weights(file: Path, parcel: Parcel, step: StoredStep | None) -> None:
-    if not isinstance(parcel.entry, ExactStep) or not parcel.record.cumulative:
+def _check_weights(file: Path, parcel: Parcel, step: IndexedStep | None) -> None:
+    if not isinstance(parcel.entry, ExactStep) or not parcel.record.kind.trains_encoder:
         return
     if step is None or step.public or step.hashes.get("weights") != parcel.entry.weights:
         raise BundleError(

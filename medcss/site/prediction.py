@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
-from medcss.engine.allowance import Progress
 from medcss.errors import DataError, OutputError
-from medcss.io import write
 from medcss.io.dataset import Case, files_behind, find_scans
-from medcss.io.outputs import OutputFolder
+from medcss.io.outputs import write
+from medcss.io.outputs.folder import OutputFolder
+from medcss.io.outputs.predictions import KIND, Job, PredictionFolder
 from medcss.io.overlap import label_map
-from medcss.io.prediction_folder import KIND, Job, PredictionFolder
 from medcss.io.volume import Segmentation, Volume
-from medcss.privacy.ledger import digest_of
+from medcss.progress import Progress
 from medcss.site.batches import each_image, remark, require_steps, within_memory
-from medcss.site.store import Store
+from medcss.store.folder import Store
+from medcss.store.ledger import digest_of
 
 if TYPE_CHECKING:
-    from medcss.engine.segmenter import Reading, Segmenter
+    from medcss.inference.ensemble import CasePrediction, Ensemble
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class Run:
         self.failures: dict[str, str] = {}
 
     @cached_property
-    def segmenter(self) -> "Segmenter":
-        from medcss.engine.segmenter import Segmenter
+    def ensemble(self) -> "Ensemble":
+        from medcss.steps.loading import load_ensemble
 
-        return Segmenter(self.config, self.steps)
+        return load_ensemble(self.config, self.steps)
 
     def files_of(self, case: Case) -> list[Path]:
         masks = write.output_paths(case, self.values, self.outputs.path, format=self.format, separate=self.separate)
@@ -129,9 +129,9 @@ class Run:
         return pending
 
     def predict(self, job: Job, loading: Future[Volume]) -> None:
-        segmenter, name = self.segmenter, job.case.name
+        ensemble, name = self.ensemble, job.case.name
         with self._failing(job), within_memory(name):
-            reading = segmenter.read(image := loading.result())
+            reading = ensemble.predict(image := loading.result())
             remark(name, reading)
             result = to_segmentation(image, reading, self.values)
             volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
@@ -145,7 +145,7 @@ class Run:
         folder, styles = self.outputs.path, self.config.structures
         write.write_segmentation(result, case, folder, format=self.format, separate=self.separate, styles=styles)
         if self.overlay:
-            from medcss.io.overlay import draw_overlay
+            from medcss.pictures.overlay import draw_overlay
 
             picture = self._picture(case)
             draw_overlay(result.image, result.masks, picture, styles=styles, values=self.values, title=case.name)
@@ -181,16 +181,16 @@ class Run:
 
 
 def segment(store: Store, image: Volume) -> Segmentation:
-    from medcss.engine.segmenter import Segmenter
+    from medcss.steps.loading import load_ensemble
 
     require_steps(store)
     with within_memory("the volume"):
-        reading = Segmenter(store.config, store.usable_steps).read(image)
+        reading = load_ensemble(store.config, store.usable_steps).predict(image)
         remark("the volume", reading)
         return to_segmentation(image, reading, store.values)
 
 
-def to_segmentation(image: Volume, reading: "Reading", values: Mapping[str, int]) -> Segmentation:
-    masks = {name: reading.findings[name].mask for name in values}
-    confidence = {name: reading.findings[name].confidence for name in values}
+def to_segmentation(image: Volume, reading: "CasePrediction", values: Mapping[str, int]) -> Segmentation:
+    masks = {name: reading.structures[name].mask for name in values}
+    confidence = {name: reading.structures[name].mask_probabilities for name in values}
     return Segmentation(image, masks, values, label_map(masks, values, image.shape, confidence))

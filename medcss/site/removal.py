@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from medcss.errors import SiteError
-from medcss.privacy.index import CHECKPOINT
-from medcss.site.store import Store
+from medcss.store.folder import Store
+from medcss.store.index import CHECKPOINT
 
 
 @dataclass(frozen=True)

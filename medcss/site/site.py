@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from medcss.config import load_config
-from medcss.engine.allowance import Allowance, Progress, silent
+from medcss.privacy.policy import TEMPLATE
+from medcss.privacy.screening import screen_names
+from medcss.progress import Progress, silent
 from medcss.site.status import Status, StepSummary
-from medcss.site.store import Store
+from medcss.store.folder import Store
+from medcss.training.budget import TrainingBudget
 
 if TYPE_CHECKING:
+    from medcss.io.outputs.write import Format
     from medcss.io.volume import Segmentation, Volume
-    from medcss.io.write import Format
     from medcss.privacy.findings import Audit
     from medcss.site.evaluation import Evaluation
     from medcss.site.exporting import Export
@@ -38,7 +41,9 @@ class Site:
     @classmethod
     def create(cls, path: AnyPath, *, method: str | None = None, config: AnyPath | None = None) -> Self:
         """Make an empty site. `method` is "branch" (the default), "moments", "star" or "pmcd"."""
-        return cls(Store.create(Path(path), load_config(method, Path(config) if config else None)))
+        settings = load_config(method, Path(config) if config else None)
+        screen_names(settings.structures, "the config")
+        return cls(Store.create(Path(path), settings, TEMPLATE.read_bytes()))
 
     @classmethod
     def open(cls, path: AnyPath) -> Self:
@@ -60,10 +65,10 @@ class Site:
         A label that matches another known structure better than its own raises `LabelMixUpError`, unless
         `trust_labels`. It returns None only under `torchrun`, on the ranks other than the first.
         """
-        allowance = Allowance(minutes, iterations)
+        budget = TrainingBudget(minutes, iterations)
         from medcss.site.adding import add_step
 
-        step = add_step(self._current(), Path(data), structures, allowance, seed, progress, trust_labels)
+        step = add_step(self._current(), Path(data), structures, budget, seed, progress, trust_labels)
         return StepSummary.of(step) if step else None
 
     def predict(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from medcss.data.plan import Plan
-from medcss.site.store import Step, Store
+from medcss.preprocessing.plan import Plan
+from medcss.store.folder import Store, StoredStep
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StepSummary:
     """For `star` and `pmcd`: Dice between the old and the new model's masks of older structures. It is not accuracy."""
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def of(cls, step: StoredStep) -> Self:
         record = step.record
         return cls(
             number=step.number,

@@ -211,7 +211,7 @@ def test_nothing_heavy_is_imported_before_it_is_needed(tmp_path):
     script = """
 import sys, medcss.cli.data, medcss.io.names
 assert not {"numpy", "nibabel"} & set(sys.modules)
-import medcss.io.check, medcss.io.write
+import medcss.io.check, medcss.io.outputs.write
 medcss.io.check.check(sys.argv[1])
 assert not {"torch", "monai", "highdicom", "matplotlib"} & set(sys.modules)
 """

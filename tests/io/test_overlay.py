@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from medcss.io.overlay import draw_overlay
-from medcss.io.sections import PLANES, cut
 from medcss.io.style import Style
 from medcss.io.volume import Mask, Volume
+from medcss.pictures.overlay import draw_overlay
+from medcss.pictures.sections import PLANES, cut
 from tests.io.phantom import AXIS_ORDERS, reorder
 
 

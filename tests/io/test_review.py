@@ -11,7 +11,7 @@ from pydicom import dcmread, uid
 
 from medcss.errors import DataError
 from medcss.io.dataset import find_scans, read_dataset
-from medcss.io.write import write_segmentation
+from medcss.io.outputs.write import write_segmentation
 from tests.io import export
 from tests.io.phantom import numbered, phantom, save
 from tests.io.test_writers import dicom_formats, segmentation_of, write

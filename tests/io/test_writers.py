@@ -23,11 +23,11 @@ from medcss.io.atomic import atomic_path
 from medcss.io.dataset import find_scans, read_dataset
 from medcss.io.dicom.polygons import fill
 from medcss.io.dicom.tracing import trace
-from medcss.io.label_files import slicer_segments
+from medcss.io.formats.label_files import slicer_segments
+from medcss.io.outputs.write import volumes_ml, write_csv, write_segmentation
 from medcss.io.overlap import label_map
 from medcss.io.style import Code, Style
 from medcss.io.volume import Mask, Segmentation, Volume
-from medcss.io.write import volumes_ml, write_csv, write_segmentation
 from tests.io import export
 from tests.io.phantom import AXIS_ORDERS, FLIP_XY, assert_same_in_patient, from_itk, load, numbered, reorder, save
 

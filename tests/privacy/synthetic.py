@@ -6,15 +6,17 @@ import numpy as np
 
 from medcss import Site
 from medcss.config import Architecture
-from medcss.data.plan import Plan, View
 from medcss.memory.moments import Moments
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
-from medcss.privacy.schema import Leakage, StepRecord, Structure
+from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.site.importing import import_bundles
+from medcss.store.schema import Leakage, StepRecord, Structure
 
 ENCODER = "e" * 64
-PLAN = Plan(view=View(modality="CT", channels=1, slice_axis=2, slice_mm=3, pixel_mm=1), patch=(64, 64), batch=8)
+PLAN = Plan(
+    view=Preprocessing(modality="CT", channels=1, slice_axis=2, slice_mm=3, pixel_mm=1), patch=(64, 64), batch=8
+)
 
 
 def patient(rng, width=8):

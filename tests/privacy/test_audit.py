@@ -8,7 +8,7 @@ import pytest
 
 from medcss import Site
 from medcss.privacy.audit import audit
-from medcss.privacy.tensors import decode_tensors, encode_tensors
+from medcss.store.tensors import decode_tensors, encode_tensors
 
 from .synthetic import contents, set_policy, site_with, step
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from medcss.errors import BundleError
 from medcss.privacy.audit import audit
 from medcss.privacy.bundle import HEADER, MAX_BUNDLE_BYTES, seal, verify
-from medcss.privacy.keys import own_identity, raw_key, spell
-from medcss.privacy.tensors import decode_tensors, encode_tensors
+from medcss.privacy.keys import own_identity
+from medcss.store.public_keys import raw_key, spell
+from medcss.store.tensors import decode_tensors, encode_tensors
 
 from .synthetic import contents, receive, site_with
 

@@ -7,7 +7,7 @@ from .synthetic import contents, receive, set_policy, site_with, step
 
 
 def test_a_new_sites_file_states_the_defaults(site):
-    assert site.store.policy == Policy()
+    assert Policy.read(site.store.path / "policy.toml") == Policy()
 
 
 @pytest.mark.parametrize("public", [False, True])

@@ -11,7 +11,8 @@ from hypothesis.extra.numpy import arrays
 from medcss.errors import PolicyError
 from medcss.memory.prototype import Prototype
 from medcss.privacy.bundle import HEADER
-from medcss.privacy.noise import DELTA, PATIENT_NORM, add_noise, field_weights, noise_scale
+from medcss.privacy.noise import PATIENT_NORM, add_noise, field_weights, noise_scale
+from medcss.store.privacy_budget import DELTA
 
 from .synthetic import contents, receive, site_with, step
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from medcss.methods.base import Lesson
+from medcss.methods.base import Task
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
 from medcss.models.encoder import load_encoder
@@ -140,7 +140,7 @@ def test_a_paper_preset_builds_its_network(method, stride, rates):
     config = load_experiment("voc", method, "paper", None, None, {"device": "cpu"})
     network = Network(load_encoder(config.model, "random"), config.model, Inputs(3, (0, 1, 2), 1, (64, 64)))
     METHODS[method].grow(network, 1)
-    learner = METHODS[method](network, Lesson(config, Hardware.of(config), ["new"], iter, ["old"]))
+    learner = METHODS[method](network, Task(config, Hardware.of(config), ["new"], iter, ["old"]))
     assert [group["lr"] for group in learner.start_training()] == pytest.approx(rates)
     with torch.no_grad():
         assert network(torch.zeros(1, 3, 64, 64)).features.shape == (1, 256, 64 // stride, 64 // stride)

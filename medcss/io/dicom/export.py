@@ -24,7 +24,7 @@ HEADLESS_STARTS = (b"\2\0\0\0", *(bytes([8, 0, element, 0]) for element in (0x00
 
 
 @dataclass
-class Export:
+class DicomExport:
     with_labels: bool
     series: dict[tuple[str, str], Series] = field(default_factory=dict)
     drawings: list[Drawing] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Export:
 
 def export_cases(root: Path, files: Iterable[Path], *, with_labels: bool) -> list[Case]:
     """One case for each volume in these files under `root`, named by patient ID, modality and series number."""
-    export = Export(with_labels)
+    export = DicomExport(with_labels)
     for path in files:
         export.add(path)
     if export.pictures:
@@ -133,7 +133,7 @@ def _lost_cases(bad: Sequence[Unreadable], scans: Sequence[DicomScan]) -> list[C
     return [Case(folder.name, str(folder), Lost((f.path,), f.problem), (f,)) for folder, f in lost.items()]
 
 
-def _match(export: Export, scans: Sequence[DicomScan]) -> dict[DicomScan, list[Annotation]]:
+def _match(export: DicomExport, scans: Sequence[DicomScan]) -> dict[DicomScan, list[Annotation]]:
     matched: dict[DicomScan, list[Annotation]] = {scan: [] for scan in scans}
     for drawing in export.drawings:
         candidates = drawing.candidates(scans)

@@ -34,7 +34,7 @@ BLANKABLE = {
 
 
 @dataclass(frozen=True)
-class Structure:
+class CodedMask:
     """One structure of a result, on the original slices."""
 
     label: str
@@ -47,16 +47,16 @@ class Structure:
     """By the frame's index in its stack, with the shape of `box`."""
 
 
-def structures_of(segmentation: Segmentation, stack: Stack, styles: Mapping[str, Style]) -> list[Structure]:
+def structures_of(segmentation: Segmentation, stack: Stack, styles: Mapping[str, Style]) -> list[CodedMask]:
     structures = []
     for name, mask in segmentation.masks.items():
         style, value = styles.get(name, Style()), segmentation.values[name]
         colour = colour_of(style, value)
-        structures.append(Structure(long_string(name), value, colour, style.code, mask.box[:2], stack.to_frames(mask)))
+        structures.append(CodedMask(long_string(name), value, colour, style.code, mask.box[:2], stack.to_frames(mask)))
     return structures
 
 
-def stamp_of(structures: Sequence[Structure]) -> str:
+def stamp_of(structures: Sequence[CodedMask]) -> str:
     pixels = {}
     for structure in structures:
         corner = [side.start for side in structure.box]

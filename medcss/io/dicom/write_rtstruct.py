@@ -8,14 +8,14 @@ from pydicom import Dataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from medcss.io.dicom.frames import Frame
-from medcss.io.dicom.results import Structure, identity, item, read_source, stamp_of
+from medcss.io.dicom.results import CodedMask, identity, item, read_source, stamp_of
 from medcss.io.dicom.stack import Stack
 from medcss.io.dicom.tracing import trace
 
 DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
 
 
-def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
+def build(structures: Sequence[CodedMask], stack: Stack) -> Dataset:
     source = read_source(stack.frames[0].path)
     dataset = hd.SOPClass(
         study_instance_uid=source.StudyInstanceUID,
@@ -61,7 +61,7 @@ def _frame_of_reference(source: Dataset, stack: Stack) -> Dataset:
     return item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
 
 
-def _roi(structure: Structure, source: Dataset) -> Dataset:
+def _roi(structure: CodedMask, source: Dataset) -> Dataset:
     return item(
         ROINumber=structure.value,
         ReferencedFrameOfReferenceUID=source.FrameOfReferenceUID,
@@ -70,7 +70,7 @@ def _roi(structure: Structure, source: Dataset) -> Dataset:
     )
 
 
-def _roi_contours(structure: Structure, source: Dataset, stack: Stack) -> Dataset:
+def _roi_contours(structure: CodedMask, source: Dataset, stack: Stack) -> Dataset:
     roi = item(ReferencedROINumber=structure.value, ROIDisplayColor=list(structure.colour))
     corner = [side.start for side in structure.box]
     contours = [
@@ -92,7 +92,7 @@ def _contour(polygon: np.ndarray, frame: Frame, source: Dataset) -> Dataset:
     )
 
 
-def _observation(structure: Structure) -> Dataset:
+def _observation(structure: CodedMask) -> Dataset:
     observation = item(
         ObservationNumber=structure.value,
         ReferencedROINumber=structure.value,

@@ -9,7 +9,7 @@ import numpy as np
 from pydicom import Dataset
 
 from medcss.io.dicom.frames import macro
-from medcss.io.dicom.results import Structure, identity, item, read_source, stamp_of
+from medcss.io.dicom.results import CodedMask, identity, item, read_source, stamp_of
 from medcss.io.dicom.stack import Stack
 
 ANATOMICAL_STRUCTURE = hd.sr.CodedConcept("123037004", "SCT", "Anatomical Structure")
@@ -17,7 +17,7 @@ TISSUE = hd.sr.CodedConcept("85756007", "SCT", "Tissue")
 ARTIFICIAL_INTELLIGENCE = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
 
 
-def build(structures: Sequence[Structure], stack: Stack) -> Dataset:
+def build(structures: Sequence[CodedMask], stack: Stack) -> Dataset:
     # A Segmentation needs one frame at least, even when nothing was found.
     indices = sorted({index for structure in structures for index in structure.slices}) or [0]
     frames = [stack.frames[index] for index in indices]
@@ -62,7 +62,7 @@ def _complete_geometry(source: Dataset, index: int, spacing: float) -> None:
         source.SharedFunctionalGroupsSequence = [item(**{name: [group] for name, group in groups.items()})]
 
 
-def _pixels(structures: Sequence[Structure], indices: Sequence[int], shape: tuple[int, int]) -> np.ndarray:
+def _pixels(structures: Sequence[CodedMask], indices: Sequence[int], shape: tuple[int, int]) -> np.ndarray:
     """(frame, row, column) segment numbers or, only if segments overlap, the far larger stack of their masks."""
     numbers = np.zeros((len(indices), *shape[::-1]), np.min_scalar_type(len(structures)))
     masks = np.zeros((len(structures), *numbers.shape), bool)  # pages that are never touched cost nothing
@@ -77,7 +77,7 @@ def _pixels(structures: Sequence[Structure], indices: Sequence[int], shape: tupl
     return np.moveaxis(masks, 0, -1) if overlap else numbers
 
 
-def _describe(structure: Structure, number: int) -> hd.seg.SegmentDescription:
+def _describe(structure: CodedMask, number: int) -> hd.seg.SegmentDescription:
     code = structure.code
     return hd.seg.SegmentDescription(
         segment_number=number,

@@ -1,0 +1,1 @@
+"""Metrics, and validation on held-out patients."""

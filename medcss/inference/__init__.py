@@ -1,0 +1,1 @@
+"""From a scan to masks: slice-wise prediction, the ensemble, and post-processing."""

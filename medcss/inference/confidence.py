@@ -1,0 +1,42 @@
+"""What to review: an estimate of each mask's Dice, and notes on what is odd about it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from medcss.inference.member import KnownStructure
+from medcss.inference.postprocessing import StructurePrediction
+from medcss.io.volume import Volume
+
+EMPTY, DROPPED, ODD_VOLUME, CUT = "empty", "pieces dropped", "volume unlike training", "cut by the scan's edge"
+VOLUME_DEVIATIONS = 3.0
+LEAST_VOLUME_SPREAD = 0.2
+"""Of the logarithm. A few patients understate how much volumes vary."""
+
+
+def assessed(found: StructurePrediction, known: KnownStructure, image: Volume, *, dropped: bool) -> StructurePrediction:
+    """The same prediction, with its confidence and notes."""
+    if not found.mask.voxels:
+        return replace(found, confidence=0.0, notes=(EMPTY,))
+    notes = {
+        DROPPED: dropped,
+        ODD_VOLUME: _is_odd(found.mask.voxels * image.voxel_ml, known),
+        CUT: any(
+            n > 1 and (side.start == 0 or side.stop == n) for side, n in zip(found.mask.box, image.shape, strict=True)
+        ),
+    }
+    return replace(found, confidence=round(expected_dice(found), 3), notes=tuple(n for n in notes if notes[n]))
+
+
+def expected_dice(found: StructurePrediction) -> float:
+    """The Dice between the mask and its own probabilities."""
+    values = found.probability.values.float().numpy()
+    return float(2 * values.sum(where=values > 0.5) / (np.count_nonzero(values > 0.5) + values.sum()))
+
+
+def _is_odd(volume_ml: float, known: KnownStructure) -> bool:
+    if known.log_volume is None:
+        return False
+    mean, deviation = known.log_volume
+    return abs(math.log(volume_ml) - mean) > VOLUME_DEVIATIONS * max(deviation, LEAST_VOLUME_SPREAD)

@@ -1,0 +1,45 @@
+"""A member of the ensemble: one model, how it is run on a case, and what it knows of each structure."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from medcss.memory.prototype import Prototype
+from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.grid import CroppedArray
+from medcss.preprocessing.plan import Preprocessing
+
+
+class Probabilities(Protocol):
+    def probability(self) -> CroppedArray:
+        """One structure's probabilities on the preprocessed grid, made on demand so that few are held at once."""
+
+
+class Inferer(Protocol):
+    def __call__(self, case: PreprocessedCase, models: Sequence[Any]) -> Sequence[Mapping[str, Probabilities]]:
+        """Each model's probabilities for each of its structures. It may share work between the models."""
+
+
+@dataclass(frozen=True)
+class KnownStructure:
+    """What a member knows of one structure."""
+
+    weight: float
+    """Among the members that find the same structure."""
+    single: bool
+    fixed_place: bool | None
+    prototype: Prototype | None
+    log_volume: tuple[float, float] | None = None
+    """The mean and the standard deviation of ln(ml) in training."""
+
+
+@dataclass(frozen=True, eq=False)
+class EnsembleMember:
+    preprocessing: Preprocessing
+    inferer: Inferer
+    """Members with equal inferers and equal preprocessing are run in one call."""
+    model: object
+    structures: Mapping[str, KnownStructure]
+
+    def only(self, names: Collection[str]) -> "EnsembleMember":
+        return replace(self, structures={name: known for name, known in self.structures.items() if name in names})

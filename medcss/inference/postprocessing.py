@@ -1,0 +1,83 @@
+"""From probabilities on a step's grid to a mask on the scan's own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from medcss.io.boxes import bounding_box, grow, hull, relative, shifted, sizes
+from medcss.io.volume import Mask
+from medcss.preprocessing.grid import CroppedArray
+
+STRAY = 0.2
+"""Of an organ that comes in one piece, a second piece counts only above this share of the first."""
+SURE = 0.9
+TRIES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class StructurePrediction:
+    mask: Mask
+    probability: CroppedArray
+    """On the scan's own grid, in half precision."""
+    confidence: float | None = None
+    """An estimate of the mask's Dice. None if the structure was not looked for."""
+    notes: tuple[str, ...] = ()
+    """Reasons to review it."""
+
+    @classmethod
+    def of(cls, probability: CroppedArray, shape: tuple[int, ...]) -> Self:
+        above = probability.values.numpy() > 0.5
+        inner = bounding_box(above)
+        mask = Mask(shape, shifted(inner, probability.box), above[inner].copy())
+        return cls(mask, CroppedArray(probability.box, probability.values.half()))
+
+    @property
+    def mask_probabilities(self) -> np.ndarray:
+        """With the shape of the mask's box."""
+        return self.probability.values.numpy()[relative(self.mask.box, self.probability.box)]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    probability: CroppedArray
+    dropped: tuple[int, ...] = ()
+    """The voxels of each piece that it leaves out."""
+
+
+def candidates(probability: CroppedArray, *, single: bool, fixed_place: bool | None) -> Iterator[Candidate]:
+    """What the structure may be, likeliest first. If it is an organ of one piece: each large piece, without strays.
+
+    One piece in training proves nothing for a lesion, which may lie anywhere. If it is not known which of the two a
+    structure is, only pieces that the network doubts count as strays.
+    """
+    if not (above := (probability.values > 0.5).numpy()).any():
+        return
+    inner = grow(bounding_box(above), (1, 1, 1), above.shape)
+    probability, above = CroppedArray(shifted(inner, probability.box), probability.values[inner]), above[inner]
+    if not single or fixed_place is False:
+        yield Candidate(probability)
+        return
+    pieces, _ = ndimage.label(above, np.ones((3, 3, 3)))
+    numbers, values = pieces[above], probability.values.numpy()[above]
+    mass, voxels = np.bincount(numbers, values - 0.5), np.bincount(numbers)
+    sure = np.bincount(numbers, values > SURE) > 0
+    for main in np.sort(mass[1:])[::-1][:TRIES]:
+        kept = (mass <= main) & ((mass >= STRAY * main) | (sure & (fixed_place is None)))
+        kept[0] = True
+        inner = grow(bounding_box(kept[pieces] & above), (1, 1, 1), above.shape)
+        remaining = probability.values[inner] * probability.values.new_tensor(kept[pieces[inner]])
+        yield Candidate(CroppedArray(shifted(inner, probability.box), remaining), tuple(voxels[~kept].tolist()))
+
+
+def join(patches: Sequence[CroppedArray], weights: Sequence[float]) -> CroppedArray:
+    """The weighted sum of patches."""
+    box = hull([patch.box for patch in patches])
+    values = torch.zeros(sizes(box))
+    for patch, weight in zip(patches, weights, strict=True):
+        if patch.values.numel():
+            values[relative(patch.box, box)].add_(patch.values, alpha=weight)
+    return CroppedArray(box, values)

@@ -1,0 +1,170 @@
+"""Slice-wise inference: scan every few slices whole, then refine in windows around what was found."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from medcss.inference.windows import chunks, padded, window_of, windows_around
+from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
+from medcss.models.device import Hardware
+from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.grid import CroppedArray
+from medcss.preprocessing.outline import plane_axes
+from medcss.preprocessing.plan import FEWEST_SLICES, STRIDES, Preprocessing
+
+FAINT = 0.1
+"""A probability below this makes no candidate."""
+DOUBT_SLICES = 2
+"""The other planes are read this far beyond what the first one found."""
+
+Stages = list[torch.Tensor]
+Pieces = dict[str, list[CroppedArray]]
+"""For each structure, its probabilities in each slice that has a candidate."""
+
+
+@dataclass(frozen=True, eq=False)
+class SlicePredictor:
+    """What turns slices, and the encoder's features of them, into (slice, structure, row, column) probabilities."""
+
+    names: Sequence[str]
+    read: Callable[[torch.Tensor, Stages], torch.Tensor]
+    stride: int
+    """It searches one slice in so many."""
+    planes: int = 1
+    context_cells: int = 16
+    """The margin of a window around a candidate. A network has learned from patches, and needs little."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlaneProbabilities:
+    """One structure's pieces in each plane. They are joined on demand, since a stray piece makes their box large."""
+
+    planes: Sequence[Sequence[CroppedArray]]
+
+    def probability(self) -> CroppedArray:
+        """The mean of the planes. Where two windows of one plane overlap, the surer counts."""
+        total = CroppedArray(
+            box := hull([piece.box for piece in itertools.chain(*self.planes)]), torch.zeros(sizes(box))
+        )
+        for pieces in self.planes:
+            plane = torch.zeros(sizes(box), dtype=torch.float16)
+            for piece in (piece for piece in pieces if piece.values.numel()):
+                plane[relative(piece.box, box)].clamp_min_(piece.values)
+            total.values.add_(plane, alpha=1 / len(self.planes))
+        return total
+
+
+@dataclass(frozen=True)
+class SliceInferer:
+    """Runs predictors that share an encoder, which then sees each scanned slice once."""
+
+    view: Preprocessing
+    encode: Callable[[torch.Tensor, Preprocessing], Stages]
+    hardware: Hardware
+
+    def __call__(self, case: PreprocessedCase, models: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
+        return SliceSearch(case, self.view.zoom, lambda images: self.encode(images, self.view), self.hardware).read(
+            models
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SliceSearch:
+    """The inference on one case."""
+
+    scan: PreprocessedCase
+    zoom: int
+    encode: Callable[[torch.Tensor], Stages]
+    hardware: Hardware
+
+    @torch.no_grad()
+    def read(self, predictors: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
+        return [self._complete(predictor, candidates) for predictor, candidates in self._search(predictors).items()]
+
+    def _search(self, predictors: Sequence[SlicePredictor]) -> dict[SlicePredictor, Pieces]:
+        """Slices are batched by the scan alone, so that not even rounding depends on the other predictors."""
+        candidates: dict[SlicePredictor, Pieces] = {
+            predictor: {name: [] for name in predictor.names} for predictor in predictors
+        }
+        done: set[int] = set()
+        for stride in sorted(STRIDES, reverse=True):
+            wanting = [predictor for predictor in predictors if predictor.stride <= stride]
+            further = sorted(self._searched(stride) - done)
+            for slices in chunks(further if wanting else [], self.scan.shape[1:], self.zoom):
+                if window := window_of(self.scan, slices, self.zoom):
+                    for predictor, pieces in zip(wanting, self._look(slices, window, wanting), strict=True):
+                        for name in predictor.names:
+                            candidates[predictor][name] += pieces[name]
+            done.update(further)
+        return candidates
+
+    def _searched(self, stride: int) -> set[int]:
+        """A structure that the scan's edge cuts short may be thinner than the stride, so both ends are among them."""
+        return {*range(0, self.scan.shape[0], stride), self.scan.shape[0] - 1}
+
+    def _complete(self, predictor: SlicePredictor, found: Pieces) -> dict[str, PlaneProbabilities]:
+        """Predict the gaps beside the candidates, then the other planes: no slice shows how far a structure goes."""
+        gaps = self._around(
+            predictor, self._candidates(found), predictor.stride - 1, read=self._searched(predictor.stride)
+        )
+        planes = [{name: found[name] + gaps[name] for name in found}]
+        if predictor.planes == 1 or self.scan.shape[0] < FEWEST_SLICES:
+            return {name: PlaneProbabilities([pieces]) for name, pieces in planes[0].items()}
+        candidates = self._candidates(planes[0])
+        for plane in range(1, predictor.planes):
+            axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
+            turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, read=set())
+            planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
+        return {name: PlaneProbabilities([pieces[name] for pieces in planes]) for name in found}
+
+    def _candidates(self, found: Pieces) -> np.ndarray:
+        candidates = np.zeros(self.scan.shape, bool)
+        for piece in itertools.chain(*found.values()):
+            candidates[piece.box] |= (piece.values > FAINT).numpy()
+        return candidates
+
+    def _around(self, predictor: SlicePredictor, candidates: np.ndarray, reach: int, read: set[int]) -> Pieces:
+        """The pieces within `reach` slices of a candidate. `read` holds the slices that have been read whole."""
+        found: Pieces = {name: [] for name in predictor.names}
+        for near, close in windows_around(candidates, reach, predictor.context_cells * 2 // self.zoom):
+            for slices in chunks([z for z in near if z not in read], sizes(close), self.zoom):
+                if not (body := window_of(self.scan, slices, self.zoom)):
+                    continue
+                window = padded(close, self.zoom) if math.prod(sizes(close)) < math.prod(sizes(body)) else body
+                (pieces,) = self._look(slices, window, [predictor])
+                if any(_is_cut(piece, window, body) for piece in itertools.chain(*pieces.values())):
+                    (pieces,) = self._look(slices, window := body, [predictor])
+                if window == body:
+                    read.update(slices)
+                for name in found:
+                    found[name] += pieces[name]
+        return found
+
+    def _look(self, slices: list[int], window: Box, predictors: Sequence[SlicePredictor]) -> list[Pieces]:
+        images, found = self.scan.inputs(slices, window).to(self.hardware.device), []
+        with self.hardware.autocast():
+            stages = self.encode(images)
+            for predictor in predictors:
+                probabilities = predictor.read(images, stages).contiguous().cpu()
+                pieces: Pieces = {name: [] for name in predictor.names}
+                for n, k in (probabilities.amax((2, 3)) > FAINT).nonzero().tolist():
+                    pieces[predictor.names[k]].append(_trim(probabilities[n, k], slices[n], window, self.scan))
+                found.append(pieces)
+        return found
+
+
+def _is_cut(piece: CroppedArray, window: Box, body: Box) -> bool:
+    """Whether the structure surely goes on beyond a side of the window, where there is more of the body."""
+    sure = shifted(bounding_box(piece.values[0].numpy() > 0.5), piece.box[1:])
+    sides = zip(sure, window, body, strict=True)
+    return all(sizes(sure)) and any(b.start < w.start == s.start or s.stop == w.stop < b.stop for s, w, b in sides)
+
+
+def _trim(probability: torch.Tensor, index: int, window: Box, scan: PreprocessedCase) -> CroppedArray:
+    inner = grow(bounding_box((probability > FAINT).numpy()), (1, 1), sizes(window))
+    box = intersect(shifted(inner, window), whole(scan.shape[1:]))
+    return CroppedArray((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())

@@ -1,0 +1,1 @@
+"""Volume files: one module for each format."""

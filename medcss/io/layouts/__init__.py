@@ -1,0 +1,1 @@
+"""The ways in which data sets lay out their files."""

@@ -1,0 +1,1 @@
+"""Writing results, without harm to what a folder already holds."""

@@ -1,0 +1,1 @@
+"""Pictures of scans and masks. Never imports torch."""

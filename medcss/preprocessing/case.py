@@ -1,0 +1,177 @@
+"""A scan as a step sees it: cropped to the body, resampled and normalised. It lives in memory only."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from medcss.errors import DataError
+from medcss.io.boxes import Box, bounding_box, grow, intersect, relative, sizes, whole
+from medcss.io.volume import Labels, Mask, Volume
+from medcss.preprocessing.grid import Axes, CroppedArray, Grid, world_axes
+from medcss.preprocessing.intensity import AIR_HU, find_body, normalise
+from medcss.preprocessing.outline import Outline, plane_axes
+from medcss.preprocessing.plan import Preprocessing
+
+CONTEXT = (-6, -4, -2, -1, 0, 1, 2, 4, 6)
+"""The neighbouring slices that a network sees as channels."""
+POSITIONS = 2
+"""After them come two channels of position: how far right, and how far forward, of the body's middle."""
+POSITION_MM = 100.0
+MARGIN_PIXELS = 4
+MAX_VOXELS = 1 << 29
+LEAST_KNOWN = 0.1
+"""A voxel counts as labelled from this share on. Resampling spreads a drawn slice over thicker ones."""
+
+
+def input_channels(view: Preprocessing) -> int:
+    return view.channels * len(CONTEXT) + POSITIONS
+
+
+def colour_channels(view: Preprocessing) -> tuple[int, ...]:
+    """The three inputs that stand in for the encoder's red, green and blue."""
+    here = CONTEXT.index(0)
+    if view.channels == 1:
+        return (here - 1, here, here + 1)
+    return tuple(here + len(CONTEXT) * (c % view.channels) for c in range(3))
+
+
+@dataclass(frozen=True, eq=False)
+class PreprocessedCase:
+    grid: Grid
+    image: torch.Tensor
+    """(channel, slice, row, column), in half precision."""
+    outside: torch.Tensor
+    """Each channel's value beyond the crop."""
+    positions: tuple[torch.Tensor, ...]
+    outline: Outline
+    targets: Mapping[str, CroppedArray] = field(default_factory=dict)
+    """The share of each voxel that a structure fills. A structure that is not here is unknown, not absent."""
+    ignored: CroppedArray | None = None
+    skipped: Mapping[str, CroppedArray] = field(default_factory=dict)
+    """The share of each voxel on which nobody drew a structure. Its target there is only interpolated."""
+    is_turned: bool = False
+    """If so, its rows are the original slices, and the body goes on beyond them: inputs repeat the first and the
+    last there, and labels are ignored."""
+
+    @classmethod
+    def of(cls, image: Volume, view: Preprocessing) -> Self:
+        axes = Axes.of(image, view.slice_axis)
+        bodies = [find_body(axes.apply(c), hounsfield=n in view.hounsfield) for n, c in enumerate(image.array)]
+        tissue = np.logical_or.reduce(bodies)
+        margins = tuple(math.ceil(MARGIN_PIXELS * view.pixel_mm / image.spacing[a]) for a in axes.order)
+        crop = grow(bounding_box(tissue), margins, tissue.shape)
+        grid = Grid.of(image, axes, crop, view)
+        if math.prod(grid.shape) > MAX_VOXELS:
+            raise DataError(f"at {view.pixel_mm} mm the scan would have {grid.shape} voxels. Check its spacing.")
+        nearest = [((np.arange(n) + 0.5) * m / n).astype(int) for n, m in zip(grid.shape, sizes(crop), strict=True)]
+        body = torch.from_numpy(tissue[crop][np.ix_(*nearest)] if grid.shape != sizes(crop) else tissue[crop].copy())
+        channels = torch.empty(view.channels, *grid.shape, dtype=torch.float16)
+        for n, channel in enumerate(image.array):
+            values = grid.forward(whole(image.shape), channel, floor=AIR_HU if n in view.hounsfield else None).values
+            channels[n] = normalise(values, body, hounsfield=n in view.hounsfield)
+        positions = _positions(body, grid.spacing, view.slice_axis)
+        return cls(grid, channels, channels.amin((1, 2, 3)), positions, Outline.of(body.numpy()))
+
+    def with_labels(self, labels: Labels) -> Self:
+        def enter(mask: Mask) -> CroppedArray:
+            patch = self.grid.forward(mask.box, mask.inside)
+            return CroppedArray(patch.box, patch.values.half())
+
+        return replace(
+            self,
+            targets={name: enter(mask) for name, mask in labels.masks.items()},
+            ignored=enter(labels.ignored) if labels.ignored else None,
+            skipped={name: self.grid.forward_slices(s.axis, s.unlabelled) for name, s in labels.skipped.items()},
+        )
+
+    def turned(self, plane: int) -> Self:
+        """The same voxels, sliced across another axis. `grid` still describes the scan before it was turned."""
+        axes = plane_axes(plane)
+        return replace(
+            self,
+            image=self.image.movedim(1 + plane, 1),
+            positions=tuple(position.permute(axes) for position in self.positions),
+            outline=self.outline.turned(plane),
+            targets={name: target.permuted(axes) for name, target in self.targets.items()},
+            ignored=self.ignored and self.ignored.permuted(axes),
+            skipped={name: skipped.permuted(axes) for name, skipped in self.skipped.items()},
+            is_turned=plane > 0,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.image.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.image.nbytes + sum(patch.values.nbytes for patch in self.targets.values())
+
+    def shows(self, name: str) -> bool:
+        """Whether a structure is labelled, and on the body."""
+        if name not in self.targets or not self.targets[name].values.numel():
+            return False
+        target = self.targets[name]
+        slices, rows, columns = target.box
+        on_body = self.outline.rows[slices, rows, None] & self.outline.columns[slices, None, columns]
+        return bool((on_body & (target.values.numpy() > 0)).any())
+
+    def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
+        """(slice, input channel, row, column). The window may reach beyond the scan."""
+        inputs = np.empty((len(slices), len(self.image) * len(CONTEXT) + POSITIONS, *sizes(window)), np.float16)
+        for index, target in zip(slices, inputs, strict=True):
+            self.copy_inputs(index, window, CONTEXT, target)
+        return torch.from_numpy(inputs).float()
+
+    def labels(self, names: Sequence[str], index: int, window: Box) -> torch.Tensor:
+        """(structure + 1, row, column) for one slice. The last channel marks the ignored voxels."""
+        labels = np.empty((len(names) + 1, *sizes(window)), np.float16)
+        self.copy_labels(names, index, window, labels)
+        return torch.from_numpy(labels).float()
+
+    # These two run for every patch. On arrays this small, NumPy's calls are several times as quick as torch's.
+
+    def copy_inputs(self, index: int, window: Box, offsets: Sequence[int], target: np.ndarray) -> None:
+        shared = intersect(window, whole(self.shape[1:]))
+        inside = relative(shared, window)
+        context = [min(max(index + offset, 0), self.shape[0] - 1) for offset in offsets]
+        for n, (channel, outside) in enumerate(zip(self.image.numpy(), self.outside.numpy(), strict=True)):
+            slices = target[n * len(offsets) : (n + 1) * len(offsets)]
+            slices[:] = outside
+            slices[:, *inside] = channel[context, *shared]
+        target[-POSITIONS:] = 0
+        for position, part in zip(self.positions, target[-POSITIONS:], strict=True):
+            part[inside] = position.numpy()[index][shared]
+        if self.is_turned:
+            first, last = inside[0].start, inside[0].stop - 1
+            target[:, :first], target[:, last:] = target[:, first, None], target[:, last, None]
+
+    def copy_labels(self, names: Sequence[str], index: int, window: Box, target: np.ndarray) -> None:
+        copy_sections([*map(self.targets.get, names), self.ignored], index, window, target)
+        if self.is_turned:
+            target[-1, : max(-window[0].start, 0)] = target[-1, self.shape[1] - window[0].start :] = 1
+
+
+def copy_sections(patches: Sequence[CroppedArray | None], index: int, window: Box, target: np.ndarray) -> None:
+    """Fill each layer of `target` with one patch's values in a window of slice `index`."""
+    box = (slice(index, index + 1), *window)
+    target[:] = 0
+    for patch, layer in zip(patches, target[:, None], strict=True):
+        if patch is not None and all(sizes(shared := intersect(box, patch.box))):
+            layer[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]
+
+
+def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> tuple[torch.Tensor, ...]:
+    """Offsets from the body's centroid at each height, which do not depend on how far up or down the scan reaches."""
+    right, front, _ = (world_axes(slice_axis).index(axis) for axis in range(3))
+    positions = []
+    for along, across in ((right, front), (front, right)):
+        shape = [-1 if axis == along else 1 for axis in range(3)]
+        mm = (torch.arange(body.shape[along]) * spacing[along]).view(shape)
+        mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=across, keepdims=True)) + 1e-3
+        middle = (mass * mm).sum(along, keepdim=True) / mass.sum(along, keepdim=True)
+        positions.append(((mm - middle) / POSITION_MM).half().expand(body.shape))
+    return tuple(positions)

@@ -1,0 +1,104 @@
+"""What planning needs to know of each case: its spacing, its body, and the shapes of its structures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import ndimage
+
+from medcss.io.boxes import Box, bounding_box, sizes
+from medcss.io.hounsfield import GLANCE_VOXELS, hounsfield_channels
+from medcss.io.volume import Labels, Mask, Volume
+from medcss.preprocessing.grid import Axes
+from medcss.preprocessing.intensity import find_body
+from medcss.preprocessing.interpolation import interpolate_labels
+
+FIXED_WITHIN = 0.25
+"""An organ's centroid scatters between patients by less than this share of its length. A glioma's does by half."""
+SPECK = 0.02
+"""A piece with less than this share of a label is a slip of the pen."""
+
+
+@dataclass(frozen=True)
+class StructureShape:
+    """One structure in one scan."""
+
+    depth_mm: float
+    """Volume over surface: a third of a ball's radius, half of a tube's."""
+    pieces: int
+    extent_mm: np.ndarray
+    """The least extent of any piece along each RAS axis."""
+    length_mm: float
+    """The longest side of its box."""
+    offset_mm: np.ndarray
+    """How far right, and how far forward, its centroid lies of the body's at that height."""
+    volume_ml: float
+
+    @classmethod
+    def of(cls, mask: Mask, image: Volume, ras: list[int], body: np.ndarray) -> Self:
+        padded = np.pad(mask.inside, 1)
+        faces = [np.count_nonzero(np.diff(padded, axis=axis)) / image.spacing[axis] for axis in range(3)]
+        pieces, _ = ndimage.label(mask.inside, np.ones((3, 3, 3)))
+        real = np.bincount(pieces.ravel())[1:] >= min(SPECK * mask.voxels, np.bincount(pieces.ravel())[1:].max())
+        extents = np.array([sizes(box) for box in ndimage.find_objects(pieces)])[real]
+        # The faces of voxels overstate a smooth surface by a half, on average over its directions.
+        depth_mm = 1.5 * mask.voxels / sum(faces)
+        level = tuple(side if axis == ras[2] else slice(0, None) for axis, side in enumerate(mask.box))
+        offset = _centroid(mask.inside, mask.box) - _centroid(body[level], level)
+        return cls(
+            depth_mm=depth_mm,
+            pieces=int(real.sum()),
+            extent_mm=(extents.min(0) * image.spacing)[ras],
+            length_mm=float((image.spacing * sizes(mask.box)).max()),
+            offset_mm=(image.affine[:3, :3] @ offset)[:2],
+            volume_ml=mask.voxels * image.voxel_ml,
+        )
+
+
+def _centroid(inside: np.ndarray, box: Box) -> np.ndarray:
+    """As voxel indices of the grid in which `box` lies. Every other voxel of a large array is enough."""
+    step = 1 + round((inside.size / GLANCE_VOXELS) ** (1 / 3))
+    points = np.argwhere(inside[::step, ::step, ::step]) * step if inside.size > GLANCE_VOXELS else np.argwhere(inside)
+    centre = points.mean(0) if len(points) else np.array(inside.shape) / 2
+    return centre + [side.start for side in box]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What planning needs to know of one case. Its axes are RAS."""
+
+    modality: str | None
+    channels: int
+    hounsfield: tuple[int, ...]
+    spacing: np.ndarray
+    body_mm: np.ndarray
+    shapes: dict[str, StructureShape]
+
+    @classmethod
+    def of(cls, image: Volume, labels: Labels) -> Self:
+        ras = list(Axes.of(image, slice_axis=2).order[::-1])
+        hounsfield = hounsfield_channels(image)
+        body = find_body(image.array[0], hounsfield=0 in hounsfield)
+        body_mm = image.spacing * sizes(bounding_box(body))
+        masks = interpolate_labels(labels, image.spacing).masks
+        shapes = {name: StructureShape.of(mask, image, ras, body) for name, mask in masks.items() if mask.voxels}
+        return cls(image.modality, len(image.array), hounsfield, image.spacing[ras], body_mm[ras], shapes)
+
+
+def is_single(fingerprints: Sequence[Fingerprint], name: str) -> bool:
+    """Whether a structure is one piece in nearly every scan that has it."""
+    return bool(
+        np.mean([fingerprint.shapes[name].pieces == 1 for fingerprint in fingerprints if name in fingerprint.shapes])
+        >= 0.8
+    )
+
+
+def has_fixed_place(fingerprints: Sequence[Fingerprint], name: str) -> bool | None:
+    """Whether a structure lies in the same place in every patient, as an organ does. None with too few to tell."""
+    shapes = [fingerprint.shapes[name] for fingerprint in fingerprints if name in fingerprint.shapes]
+    if len(shapes) < 3:
+        return None
+    scatter_mm = np.sqrt(np.var([shape.offset_mm for shape in shapes], axis=0, ddof=1).sum())
+    understated = 1 + 2 / len(shapes)
+    return bool(understated * scatter_mm < FIXED_WITHIN * np.median([shape.length_mm for shape in shapes]))

@@ -1,0 +1,126 @@
+"""The way from a scan's own grid to a step's, and exactly back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from nibabel import orientations
+
+from medcss.io.boxes import Box, bounding_box, intersect, relative, shifted, sizes, whole
+from medcss.io.volume import Volume
+from medcss.preprocessing.plan import Preprocessing
+
+KEEP_SLICES_WITHIN = 1.6
+KEEP_PIXELS_WITHIN = 1.25
+"""An axis whose spacing is within this factor of the view's is left alone: training covers such scales, and
+interpolation would only blur a small structure."""
+
+
+@dataclass(frozen=True, eq=False)
+class CroppedArray:
+    """A box of values in a larger grid that is zero elsewhere."""
+
+    box: Box
+    values: torch.Tensor
+
+    def permuted(self, axes: Sequence[int]) -> Self:
+        return type(self)(tuple(self.box[axis] for axis in axes), self.values.permute(*axes))
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A scan's axes in the order (slice, row, column), each pointing right, anterior or superior."""
+
+    order: tuple[int, ...]
+    """For each of them, the file's axis."""
+    flipped: tuple[int, ...]
+    """The file's axes that point the other way."""
+
+    @classmethod
+    def of(cls, image: Volume, slice_axis: int) -> Self:
+        world, sign = orientations.io_orientation(image.affine).T
+        order = tuple(int(np.flatnonzero(world == axis)[0]) for axis in world_axes(slice_axis))
+        return cls(order, tuple(map(int, np.flatnonzero(sign < 0))))
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array, self.flipped).transpose(self.order)
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array.transpose(np.argsort(self.order)), self.flipped)
+
+    def flip_box(self, box: Box, shape: tuple[int, ...]) -> Box:
+        ends = enumerate(zip(box, shape, strict=True))
+        return tuple(slice(n - s.stop, n - s.start) if axis in self.flipped else s for axis, (s, n) in ends)
+
+
+def world_axes(slice_axis: int) -> tuple[int, ...]:
+    """The RAS axes along slices, rows and columns."""
+    return (slice_axis, *(axis for axis in (2, 1, 0) if axis != slice_axis))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A crop of a scan, reordered and resampled."""
+
+    axes: Axes
+    source_shape: tuple[int, ...]
+    crop: Box
+    """Along the reordered axes, in the scan's voxels."""
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+
+    @classmethod
+    def of(cls, image: Volume, axes: Axes, crop: Box, view: Preprocessing) -> Self:
+        native = image.spacing[list(axes.order)]
+        wanted = np.array([view.slice_mm, view.pixel_mm, view.pixel_mm])
+        near = np.abs(np.log(native / wanted)) <= np.log([KEEP_SLICES_WITHIN, KEEP_PIXELS_WITHIN, KEEP_PIXELS_WITHIN])
+        size = np.array(sizes(crop))
+        shape = np.where(near, size, np.maximum(1, np.round(size * native / wanted))).astype(int)
+        return cls(axes, image.shape, crop, tuple(shape.tolist()), tuple((native * size / shape).tolist()))
+
+    def forward(self, box: Box, array: np.ndarray, *, floor: float | None = None) -> CroppedArray:
+        """Bring the values in one box of the scan onto this grid."""
+        flipped = self.axes.flip_box(box, self.source_shape)
+        box = tuple(flipped[axis] for axis in self.axes.order)
+        shared = intersect(box, self.crop)
+        values = torch.from_numpy(self.axes.apply(array)[relative(shared, box)].astype(np.float32, order="C"))
+        patch = CroppedArray(relative(shared, self.crop), values if floor is None else values.clamp_min_(floor))
+        return resample(patch, sizes(self.crop), self.shape)
+
+    def forward_slices(self, axis: int, chosen: np.ndarray) -> CroppedArray:
+        """The share of each voxel that lies in the `chosen` slices across one axis of the scan."""
+        own = self.axes.order.index(axis)
+        shares = torch.from_numpy(
+            (chosen[::-1] if axis in self.axes.flipped else chosen)[self.crop[own]].copy()
+        ).float()
+        shares = _triangle_weights(len(shares), self.shape[own]) @ shares
+        along = [-1 if other == own else 1 for other in range(3)]
+        return CroppedArray(whole(self.shape), shares.half().view(along).expand(self.shape))
+
+    def inverse(self, patch: CroppedArray) -> CroppedArray:
+        """Bring values back to a box of the scan."""
+        patch = resample(patch, self.shape, sizes(self.crop))
+        box = shifted(patch.box, self.crop)
+        unordered = tuple(box[axis] for axis in np.argsort(self.axes.order))
+        values = torch.from_numpy(self.axes.undo(patch.values.numpy()).copy())
+        return CroppedArray(self.axes.flip_box(unordered, self.source_shape), values)
+
+
+def resample(patch: CroppedArray, old: tuple[int, ...], new: tuple[int, ...]) -> CroppedArray:
+    """Linear, one axis at a time, smoothing where it shrinks. Both grids have the same outer faces."""
+    box, values = list(patch.box), patch.values
+    for axis in sorted(range(3), key=lambda a: new[a] / old[a]):
+        if old[axis] != new[axis]:
+            weights = _triangle_weights(old[axis], new[axis])[:, box[axis]]
+            box[axis] = bounding_box(weights.any(dim=1).numpy())[0]
+            values = (values.movedim(axis, -1) @ weights[box[axis]].T).movedim(-1, axis)
+    return CroppedArray(tuple(box), values)
+
+
+def _triangle_weights(old: int, new: int) -> torch.Tensor:
+    step = old / new
+    distance = ((torch.arange(new)[:, None] + 0.5) * step - 0.5 - torch.arange(old)).abs()
+    weights = (1 - distance / max(step, 1)).clamp_min(0)
+    return weights / weights.sum(dim=1, keepdim=True)

@@ -1,0 +1,50 @@
+"""How a step looks at scans."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from medcss.records import Record
+
+Millimetres = Annotated[float, Field(ge=0.01, le=64)]
+STRIDES = (1, 4, 8, 16)
+FEWEST_SLICES = 16
+"""Across fewer, a plane is a mere strip."""
+
+
+class Preprocessing(Record):
+    """The grid and intensities that the encoder sees. Steps of one view share its pass, and their moments merge."""
+
+    modality: str = Field(pattern=r"^[A-Z]{2,8}$")
+    """A DICOM code. "OT" where neither the files nor the intensities tell."""
+    channels: int = Field(ge=1, le=16)
+    hounsfield: tuple[Annotated[int, Field(ge=0, le=15)], ...] = ()
+    """The channels that are on CT's absolute scale. The others are standardised scan by scan."""
+    slice_axis: int = Field(ge=0, le=2)
+    """0 for sagittal slices, 1 for coronal and 2 for axial."""
+    slice_mm: Millimetres
+    pixel_mm: Millimetres
+    zoom: Literal[1, 2] = 2
+    """Slices are enlarged by this much for the encoder, whose finest features have half its input's resolution."""
+
+    @model_validator(mode="after")
+    def _channels_exist(self) -> Self:
+        if max(self.hounsfield, default=0) >= self.channels:
+            raise ValueError("hounsfield names a channel that there is not")
+        return self
+
+
+class Plan(Record):
+    view: Preprocessing
+    patch: tuple[Annotated[int, Field(ge=8, le=1024)], Annotated[int, Field(ge=8, le=1024)]]
+    batch: int = Field(ge=2)
+    planes: Literal[1, 3] = 1
+    """With 3, the network also learns and reads the two planes across the view's slices."""
+    sparse_search: bool = False
+    """Whether the structures are so thick that prediction may search some slices first, and skip most others."""
+    sparse_stride: Literal[4, 8, 16] = 4
+
+    @property
+    def stride(self) -> int:
+        """Prediction searches one slice in so many."""
+        return self.sparse_stride if self.sparse_search else 1

@@ -1,0 +1,162 @@
+"""The cases of one `add`: checked, planned, split, and read for whichever kind of step is fitted to them."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medcss.config import Config
+from medcss.errors import DataError
+from medcss.evaluation.mixups import refuse_mixups
+from medcss.evaluation.split import hold_out
+from medcss.evaluation.validator import Validator
+from medcss.io.ahead import read_ahead
+from medcss.io.check import check_dataset
+from medcss.io.dataset import Case, Dataset
+from medcss.io.names import mirrored
+from medcss.io.volume import Labels, Volume
+from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, is_single
+from medcss.preprocessing.intensity import mismatch
+from medcss.preprocessing.interpolation import interpolate_labels
+from medcss.preprocessing.plan import Plan, Preprocessing
+from medcss.preprocessing.planner import make_plan
+from medcss.progress import Progress, silent
+from medcss.steps.loading import load_ensemble
+from medcss.steps.models import ModelCache
+from medcss.steps.step import FittedStep, Step
+from medcss.store.schema import StepRecord, Structure
+from medcss.training.budget import TrainingBudget
+from medcss.training.statistics import outside_the_body
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What one `add` asks for."""
+
+    config: Config
+    dataset: Dataset
+    earlier: Sequence[Step]
+    budget: TrainingBudget
+    seed: int = 0
+    progress: Progress = silent
+    checkpoint: Path | None = None
+    check_labels: bool = False
+    """Whether to refuse labels that match another of the site's structures better than their own."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedCase:
+    case: Case
+    image: Volume
+    labels: Labels
+    preprocessed: PreprocessedCase
+    held_out: bool
+    seconds: float
+
+
+class Cohort:
+    def __init__(self, request: Request) -> None:
+        self.request, self.config, self.names = request, request.config, request.dataset.structures
+        self.models = ModelCache(self.config)
+        self.fingerprints = self._check()
+        self.patients: dict[str, set[str]] = {}
+        """Each patient's labelled structures."""
+        for case, fingerprint in self.fingerprints.items():
+            self.patients.setdefault(case.patient, set()).update(fingerprint.shapes)
+        self.held_out = hold_out(self.patients, self.config.training.held_out, request.seed)
+        self._on_body: dict[str, set[str]] = {name: set() for name in self.names}
+        """The patients in whom each structure is labelled, and on the body."""
+
+    @property
+    def knowing(self) -> list[Step]:
+        """The earlier steps that know one of these structures. No other step has a part in their masks."""
+        return [step for step in self.request.earlier if set(self.names) & set(step.record.names)]
+
+    def plan(self, view: Preprocessing | None = None) -> Plan:
+        """`view` is given where a network that exists already has fixed it."""
+        return make_plan(list(self.fingerprints.values()), self.config.plan, self.models.hardware.device.type, view)
+
+    def read(self, validator: Validator) -> Iterator[LoadedCase]:
+        """Each case once, preprocessed by the validator's plan."""
+        request, view, unseen = self.request, validator.plan.view, set(self.names)
+        self._refuse_mixups()
+        for done, (case, loading) in enumerate(read_ahead(request.dataset.cases, lambda case: self.load(case, view))):
+            request.progress("Reading", done / len(request.dataset.cases))
+            request.budget.require()
+            loaded = loading.result()
+            validator.add(case, loaded.preprocessed, loaded.seconds, held_out=loaded.held_out)
+            shown = set(filter(loaded.preprocessed.shows, self.names))
+            for name in shown:
+                self._on_body[name].add(case.patient)
+            if not loaded.held_out:
+                unseen -= shown
+            yield loaded
+        if unseen:
+            raise outside_the_body(min(unseen))
+
+    def load(self, case: Case, view: Preprocessing) -> LoadedCase:
+        started, image = time.monotonic(), case.load_image()
+        if reason := mismatch(view, image):
+            shared = self.config.kind.trains_encoder and self.request.earlier
+            remedy = "A branch site can learn from several kinds of scan." if shared else "Leave the scan out."
+            raise DataError(f"{case.name}: the step cannot read it, since {reason}. {remedy}")
+        labels = interpolate_labels(case.load_labels(image, self.names), image.spacing)
+        preprocessed = PreprocessedCase.of(image, view).with_labels(labels)
+        return LoadedCase(case, image, labels, preprocessed, case.patient in self.held_out, time.monotonic() - started)
+
+    def record(self, plan: Plan, encoder_hash: str, **measured: object) -> StepRecord:
+        """The step's record, once the cases are read. `measured` are further fields of it."""
+        fingerprints = list(self.fingerprints.values())
+        structures = tuple(
+            Structure(
+                name=name,
+                patients=len(patients),
+                single=is_single(fingerprints, name),
+                fixed_place=has_fixed_place(fingerprints, name),
+            )
+            for name, patients in self._on_body.items()
+        )
+        record = StepRecord(
+            id=secrets.token_hex(16),
+            method=self.config.method,
+            structures=structures,
+            plan=plan,
+            model=self.config.model,
+            encoder_hash=encoder_hash,
+            patients=len(self.patients),
+            held_out=len(self.held_out),
+            scan_bytes=int(float(f"{sum(case.size_bytes for case in self.request.dataset.cases):.2g}")),
+            seed=self.request.seed,
+            iterations=0,
+            seconds=0,
+            device=str(self.models.hardware),
+        )
+        return record.model_copy(update=measured)
+
+    def scored(self, step: FittedStep, earlier: Sequence[Step], validator: Validator) -> StepRecord:
+        """The step's record, with the scores of a site that has `earlier` and then this step."""
+        self.request.progress("Scoring", 0)
+        agreement = step.record.kind.trains_encoder and bool(earlier)
+        scores = validator.score(lambda: load_ensemble(self.config, [*earlier, step], self.models), agreement=agreement)
+        return step.record.model_copy(update=scores | {"seconds": round(self.request.budget.elapsed, 1)})
+
+    def _check(self) -> dict[Case, Fingerprint]:
+        request, fingerprints = self.request, {}
+
+        def visit(case: Case, image: Volume, labels: Labels) -> None:
+            fingerprints[case] = Fingerprint.of(image, labels)
+            request.progress("Checking", len(fingerprints) / len(request.dataset.cases))
+            request.budget.require()
+
+        check_dataset(request.dataset, visit=visit).raise_problems()
+        return fingerprints
+
+    def _refuse_mixups(self) -> None:
+        earlier = self.request.earlier
+        known = list(dict.fromkeys(name for step in earlier for name in step.record.names))
+        related = any(name == other or mirrored(name, other) for name in self.names for other in known)
+        if self.request.check_labels and related:
+            self.request.progress("Comparing with the site", 0)
+            refuse_mixups(load_ensemble(self.config, earlier, self.models), known, self.fingerprints)

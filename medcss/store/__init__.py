@@ -1,0 +1,1 @@
+"""A site's files and their schema. Never imports torch."""

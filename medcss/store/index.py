@@ -1,0 +1,229 @@
+"""A site's files, and `site.json`: the one file that says which steps exist. Replacing it commits a change."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+
+from medcss.errors import SiteError
+from medcss.io.names import fold, listed
+from medcss.records import Record, explain
+from medcss.store.ledger import Action, Digest, LedgerEntry, Mention, Transfer, digest_of, extended, head
+from medcss.store.privacy_budget import PrivacyBudget
+from medcss.store.schema import Fraction, StepRecord
+from medcss.store.tensors import sha256
+from medcss.store.vocabulary import is_anatomy
+
+FORMAT = 1
+INDEX, CONFIG, POLICY, LOCK, STEPS = "site.json", "config.toml", "policy.toml", ".lock", "steps"
+CHECKPOINT = "checkpoint.safetensors"
+MAX_INDEX_BYTES = 64 << 20
+RESTORE = (
+    f"Move the site's folder aside, and restore all of it from one backup. A {INDEX} alone will do only if it was"
+    " saved after the site's last add, import, export or remove."
+)
+ERASED = "erased_"
+"""Starts what stands in the place of an erased name. No folded name has an underscore."""
+
+Part = Literal["statistics", "weights", "noisy"]
+STEP_FILE = re.compile(rf"{STEPS}/(\d+)-(statistics|weights|noisy)\.safetensors")
+DRAFT = re.compile(rf"({STEPS}/)?\.[0-9a-f]{{16}}\.(part|next)")
+
+
+def part_file(number: int, part: Part) -> str:
+    return f"{STEPS}/{number}-{part}.safetensors"
+
+
+class IndexedStep(Record):
+    number: NonNegativeInt
+    record: StepRecord
+    imported: bool = False
+    hashes: dict[Part, Digest]
+    budget: PrivacyBudget | None = None
+    """Of the noisy prototypes: those drawn here for public bundles, or those imported from one."""
+
+    @property
+    def public(self) -> bool:
+        """Whether it came in a public bundle: noisy prototypes only, which cannot segment."""
+        return "statistics" not in self.hashes
+
+
+class StoredScores(Record):
+    dice: dict[int, dict[str, Fraction]]
+    """By step number: each structure's mean Dice, as the site stood after that step."""
+    patients: PositiveInt
+
+
+class Index(Record):
+    steps: tuple[IndexedStep, ...] = ()
+    next_step: NonNegativeInt = 0
+    names: tuple[str, ...] = Field(default=(), max_length=0xFFFF)
+    """Each structure, folded, or a placeholder once it is erased. Its output value is its place here, from 1."""
+    evaluation: StoredScores | None = None
+    ledger: tuple[LedgerEntry, ...] = ()
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The hash of each step file."""
+        return {part_file(step.number, part): digest for step in self.steps for part, digest in step.hashes.items()}
+
+    @property
+    def unused_names(self) -> set[str]:
+        """Those that no step has, and that are not erased."""
+        used = {fold(name) for step in self.steps for name in step.record.names}
+        return {name for name in self.names if name not in used and not name.startswith(ERASED)}
+
+    @property
+    def draft(self) -> str:
+        """The file in which the index that follows this one waits, while its step files are written."""
+        return f".{digest_of([self.next_step, head(self.ledger)])[:16]}.next"
+
+    def sources(self, step: IndexedStep) -> list[IndexedStep]:
+        """The steps whose patients are behind `step`, itself included."""
+        if not step.record.kind.trains_encoder:
+            return [step]
+        return [earlier for earlier in self.steps if earlier.number <= step.number]
+
+    def mention(self, step: IndexedStep, *, noisy: bool = False) -> Mention:
+        cohort = min(source.record.smallest_cohort for source in self.sources(step))
+        return Mention(number=step.number, id=step.record.id, cohort=cohort, budget=step.budget if noisy else None)
+
+    def with_step(
+        self,
+        record: StepRecord,
+        parts: Mapping[Part, bytes],
+        *,
+        imported: bool = False,
+        budget: PrivacyBudget | None = None,
+    ) -> Self:
+        hashes = {part: sha256(data) for part, data in parts.items()}
+        step = IndexedStep(number=self.next_step, record=record, imported=imported, hashes=hashes, budget=budget)
+        learned = [fold(name) for name in record.names if not step.public]
+        returning = {_fingerprint(name): name for name in learned}
+        names = tuple(dict.fromkeys([*(returning.get(name, name) for name in self.names), *learned]))
+        return self.model_copy(update={"steps": (*self.steps, step), "next_step": step.number + 1, "names": names})
+
+    def with_noise(self, number: int, noisy: bytes, budget: PrivacyBudget) -> Self:
+        steps = tuple(
+            step.model_copy(update={"hashes": step.hashes | {"noisy": sha256(noisy)}, "budget": budget})
+            if step.number == number
+            else step
+            for step in self.steps
+        )
+        return self.model_copy(update={"steps": steps})
+
+    def with_scores(self, dice: Mapping[int, dict[str, float]], patients: int) -> Self:
+        return self.model_copy(
+            update={"evaluation": StoredScores(dice=dict(dice), patients=patients) if dice else None}
+        )
+
+    def without(self, numbers: Collection[int]) -> Self:
+        """With the steps' removal logged, and without the scores that were measured with them present."""
+        index = self.logged("remove", [self.mention(step) for step in self.steps if step.number in numbers])
+        if scores := self.evaluation:
+            index = index.with_scores({n: row for n, row in scores.dice.items() if n < min(numbers)}, scores.patients)
+        return index.model_copy(update={"steps": tuple(step for step in self.steps if step.number not in numbers)})
+
+    def without_unused_names(self, configured: Collection[str]) -> Self:
+        """Each name that neither a step nor the config has gives way to a placeholder, which keeps its value taken.
+
+        Only plain anatomy, which identifies nobody, leaves a fingerprint by which it can get its value back.
+        """
+        erased = self.unused_names - {fold(name) for name in configured}
+        names = list(self.names)
+        for place, name in enumerate(names):
+            if name in erased:
+                names[place] = _fingerprint(name) if is_anatomy(name) else f"{ERASED}{place + 1}"
+        return self.model_copy(update={"names": tuple(names)})
+
+    def logged(self, action: Action, steps: Sequence[Mention], transfer: Transfer | None = None) -> Self:
+        return self.model_copy(update={"ledger": extended(self.ledger, action, steps, transfer)})
+
+    def as_text(self) -> str:
+        """Raises ValueError rather than give a text that could not be read back."""
+        content = self.model_dump(mode="json")
+        self.model_validate(content)
+        if len(text := _sealed(content)) > MAX_INDEX_BYTES:
+            raise ValueError(f"{INDEX} would be larger than 64 MiB")
+        return text
+
+
+def _fingerprint(name: str) -> str:
+    return ERASED + sha256(name.encode())[:16]
+
+
+class Unlisted(NamedTuple):
+    """The files of a site that medcss wrote, and that its index does not list."""
+
+    leftovers: list[str]
+    """Of erased steps and unfinished writes, in the order in which to delete them. No other file is ever deleted."""
+    newer: list[str]
+    """Step files that a later index listed. They show that this one was put back from a backup."""
+
+    @classmethod
+    def of(cls, site: Path, index: Index) -> Self:
+        files = (*site.glob("*"), *site.glob(f"{STEPS}/*"))
+        names = sorted({file.relative_to(site).as_posix() for file in files} - index.files.keys())
+        unfinished: Collection[str] = ()
+        with suppress(FileNotFoundError, SiteError):
+            unfinished = _parse(site / index.draft)[0].files
+        present = {step.number for step in index.steps}
+        leftovers, newer = [], []
+        for match in filter(None, map(STEP_FILE.fullmatch, names)):
+            name, number = match[0], int(match[1])
+            if name in unfinished or (number < index.next_step and number not in present):
+                leftovers.append(name)
+            else:
+                newer.append(name)
+        return cls([*leftovers, *filter(DRAFT.fullmatch, names)], newer)
+
+
+def outdated(site: Path, newer: Sequence[str]) -> str:
+    """What to tell the user about `Unlisted.newer`."""
+    return (
+        f"{site / INDEX}: older than the files beside it, since it does not list {listed(newer)}. Put back the"
+        f" {INDEX} that does. If there is none, those files cannot be used: move them out of the site"
+    )
+
+
+def _sealed(content: Any) -> str:
+    return json.dumps({"format": FORMAT, "sha256": digest_of(content), "site": content}, indent=1) + "\n"
+
+
+def inspect_index(site: Path) -> tuple[Index, bool]:
+    """The index, and whether its file is to the letter what medcss wrote."""
+    file = site / INDEX
+    if not file.is_file() and any(site.glob(f"{STEPS}/*.safetensors")):
+        raise SiteError(f"{file}: missing. {RESTORE}")
+    if not file.is_file():
+        raise SiteError(f"{site}: not a medcss site, since it has no {INDEX}. Check the path, or run `medcss init`.")
+    return _parse(file)
+
+
+def _parse(file: Path) -> tuple[Index, bool]:
+    if file.stat().st_size > MAX_INDEX_BYTES:
+        raise SiteError(f"{file}: damaged (larger than 64 MiB). {RESTORE}")
+    try:
+        text = file.read_text(encoding="utf-8")
+        document = json.loads(text)
+        if document["format"] > FORMAT:
+            raise SiteError(
+                f"{file}: the site has format {document['format']}, and this medcss reads format {FORMAT}. "
+                "Upgrade medcss."
+            )
+        return Index.model_validate(document["site"]), text == _sealed(document["site"])
+    except ValidationError as error:
+        raise SiteError(f"{file}: damaged ({explain(error)}). {RESTORE}") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise SiteError(f"{file}: damaged (not the JSON that medcss writes). {RESTORE}") from None
+
+
+def read_index(site: Path) -> Index:
+    index, intact = inspect_index(site)
+    if not intact:
+        raise SiteError(f"{site / INDEX}: damaged or edited, since it does not match its hash. {RESTORE}")
+    return index

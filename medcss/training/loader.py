@@ -1,0 +1,58 @@
+"""Endless batches of augmented patches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from medcss.io.ahead import read_ahead
+from medcss.methods.batch import Batch, sent
+from medcss.preprocessing.case import PreprocessedCase, input_channels
+from medcss.preprocessing.plan import Plan
+from medcss.training.cache import CaseCache
+from medcss.training.patches import PatchSampler
+from medcss.training.transforms import augmentation
+
+SWAP_EVERY = 50
+"""In a cohort that does not fit in memory, one scan makes way for the next after this many batches."""
+CUTTERS = 4
+"""Threads that cut windows while a GPU trains."""
+
+Draw = tuple[int, Sequence[PreprocessedCase]]
+"""A batch's number, and the scans that were at hand for it."""
+
+
+class BatchLoader:
+    def __init__(
+        self, cohort: CaseCache, names: Sequence[str], plan: Plan, *, seed: Sequence[int], device: torch.device
+    ) -> None:
+        self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
+        self.inputs, self.on_gpu = input_channels(plan.view), device.type == "cuda"
+        absolute = len(plan.view.hounsfield) == plan.view.channels
+        self.augment = augmentation(plan.patch, self.inputs, plan.view.channels, absolute=absolute)
+
+    def batches(self, start: int = 0) -> Iterator[Batch]:
+        """From the `start`th on. Each has a seed of its own, so the ones before need not be drawn."""
+        draws = self._draws(start)
+        ahead = (cutting.result() for _, cutting in read_ahead(draws, self._cut, threads=CUTTERS))
+        for seed, windows, annotated in ahead if self.on_gpu else map(self._cut, draws):
+            patches = self.augment.set_random_state(seed)(windows.to(self.device, non_blocking=True).float())
+            layers = [self.inputs, len(self.names), 1, self.cohort.sparse * len(self.names)]
+            images, targets, ignored, skipped = patches.split(layers, dim=1)
+            drawn = sent(annotated, self.device)[:, :, None, None]
+            yield Batch(images, targets, drawn * (1 - skipped) if self.cohort.sparse else drawn, 1 - ignored)
+
+    def _draws(self, start: int) -> Iterator[Draw]:
+        for number in itertools.count():
+            if number >= start:
+                yield number, self.cohort.at_hand()
+            if (number + 1) % SWAP_EVERY == 0:
+                self.cohort.rotate()
+
+    def _cut(self, draw: Draw) -> tuple[int, torch.Tensor, np.ndarray]:
+        """The seed of the batch's augmentation, and its windows."""
+        number, scans = draw
+        random = np.random.default_rng([*self.seed, number])
+        cutter = PatchSampler(scans, self.names, self.plan, random, self.cohort.sparse)
+        return int(random.integers(1 << 31)), *cutter.cut(pinned=self.on_gpu)

@@ -1,0 +1,113 @@
+"""Where patches fall: most of them on or near a structure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from medcss.io.boxes import Box, intersect, sizes, whole
+from medcss.preprocessing.case import CONTEXT, LEAST_KNOWN, PreprocessedCase, copy_sections, input_channels
+from medcss.preprocessing.grid import CroppedArray
+from medcss.preprocessing.plan import Plan
+from medcss.training.transforms import MAX_SCALE, REACH
+
+T = TypeVar("T")
+
+ON_STRUCTURE = 0.5
+NEAR_STRUCTURE = 0.2
+"""Shares of the patches. Those near a structure teach where it ends; the rest fall anywhere on the body."""
+NEAREST_SLICES = 21
+"""A patch on an unlabelled slice moves to a labelled one among so many."""
+
+
+@dataclass(frozen=True, eq=False)
+class PatchSampler:
+    """Cuts one batch's windows, which are larger than patches so that they can be warped."""
+
+    scans: Sequence[PreprocessedCase]
+    names: Sequence[str]
+    plan: Plan
+    random: np.random.Generator
+    sparse: bool
+    """Whether any scan of the cohort has skipped slices."""
+
+    def cut(self, *, pinned: bool) -> tuple[torch.Tensor, np.ndarray]:
+        """Stacks of inputs, targets, ignored pixels and, if `sparse`, each structure's skipped pixels.
+
+        With them comes, for each stack, which structures its scan annotates.
+        """
+        # Drawing the structure first gives a rarely annotated one as many patches as the others.
+        holders = {name: found for name in self.names if (found := [scan for scan in self.scans if _has(scan, name)])}
+        reach = [patch + 2 * math.ceil(patch * (REACH - 1) / 2) for patch in self.plan.patch]
+        layers = input_channels(self.plan.view) + len(self.names) + 1 + self.sparse * len(self.names)
+        windows, annotated = torch.empty(self.plan.batch, layers, *reach, dtype=torch.float16, pin_memory=pinned), []
+        for window in windows.numpy():
+            plane = int(self.random.integers(self.plan.planes))
+            if holders and (kind := self.random.uniform()) < ON_STRUCTURE + NEAR_STRUCTURE:
+                name = self._pick([*holders])
+                scan = self._pick(holders[name]).turned(plane)
+                centre = self._in_structure(scan.targets[name], near=kind >= ON_STRUCTURE)
+            else:
+                centre = self._in_body(scan := self._pick(self.scans).turned(plane))
+                name = next(iter(scan.skipped), "")
+            self._fill(window, scan, centre, name)
+            annotated.append([name in scan.targets for name in self.names])
+        return windows, np.array(annotated)
+
+    def _pick(self, items: Sequence[T]) -> T:
+        return items[int(self.random.integers(len(items)))]
+
+    def _in_structure(self, target: CroppedArray, *, near: bool) -> np.ndarray:
+        tries = self.random.integers(sizes(target.box), size=(64, 3))
+        filled = target.values.numpy()[tuple(tries.T)] > 0
+        point = tries[filled.argmax()] if filled.any() else self.random.choice(target.values.nonzero().numpy())
+        centre = point + [s.start for s in target.box] + self.random.uniform(-0.3, 0.3, 3) * [0, *self.plan.patch]
+        if near:
+            end = self._pick([target.box[0].start, target.box[0].stop - 1])
+            centre[0] = end + self.random.normal(0, max(2, 0.2 * sizes(target.box)[0]))
+        return centre
+
+    def _in_body(self, scan: PreprocessedCase) -> np.ndarray:
+        index = int(self.random.integers(scan.shape[0]))
+        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.outline.within([index]))])
+
+    def _fill(self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str) -> None:
+        index, *middles = centre.tolist()
+        index, window = min(max(round(index), 0), scan.shape[0] - 1), []
+        for middle, patch, reach, size in zip(middles, self.plan.patch, target.shape[1:], scan.shape[1:], strict=True):
+            # A patch that hangs far over the scan's edge would be spent on padding.
+            inset = min(0.4 * patch, size / 2)
+            start = round(min(max(middle, inset), size - inset) - reach / 2)
+            window.append(slice(start, start + reach))
+        index = _nearest_labelled(scan, name, index, tuple(window))
+        inputs, labels, skipped = np.split(target, np.cumsum([input_channels(self.plan.view), len(self.names) + 1]))
+        scan.copy_inputs(index, tuple(window), self._context(), inputs)
+        scan.copy_labels(self.names, index, tuple(window), labels)
+        if self.sparse:
+            copy_sections([*map(scan.skipped.get, self.names)], index, tuple(window), skipped)
+
+    def _context(self) -> list[int]:
+        """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""
+        offsets = np.round(np.array(CONTEXT) * MAX_SCALE ** self.random.uniform(-1, 1))
+        below, above = self.random.integers(4 * max(CONTEXT), size=2)
+        return offsets.clip(-below, above).astype(int).tolist()
+
+
+def _nearest_labelled(scan: PreprocessedCase, name: str, index: int, window: Box) -> int:
+    """The slice nearest to `index` in whose window something is known of the structure."""
+    if not (patches := [patch for patch in (scan.ignored, scan.skipped.get(name)) if patch]):
+        return index
+    window = intersect(window, whole(scan.shape[1:]))
+    unknown = np.empty((len(patches), *sizes(window)), np.float16)
+    for near in sorted(range(scan.shape[0]), key=lambda z: abs(z - index))[:NEAREST_SLICES]:
+        copy_sections(patches, near, window, unknown)
+        if unknown[:, ::2, ::2].max(0).min() < 1 - LEAST_KNOWN:
+            return near
+    return index
+
+
+def _has(scan: PreprocessedCase, name: str) -> bool:
+    return name in scan.targets and scan.targets[name].values.numel() > 0

@@ -1,0 +1,80 @@
+"""The voxels of a scan that the closed form learns from.
+
+They are not weighted back to their true frequencies, which is what balances a structure against its background.
+"""
+
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from medcss.io.boxes import grow, relative, sizes
+from medcss.io.names import fold
+from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.grid import CroppedArray
+from medcss.preprocessing.plan import Preprocessing
+
+NEAR_CELLS, SHELL_CELLS = 2, 6
+NEAR_SAMPLES, SHELL_SAMPLES, ALIKE_SAMPLES, ANY_SAMPLES = 3200, 1000, 1200, 800
+"""For each scan: in or near the structures, in a shell around that, elsewhere at their intensities, and anywhere."""
+NEAR_SLICES, FAR_SLICES = 20, 14
+"""They are drawn from few slices, so that the encoder's pass is short."""
+
+
+def sample_points(scan: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
+    """(sample, 3) voxel indices. They depend on the scan and the names alone."""
+    names = sorted(names, key=fold)
+    # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
+    random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
+    targets = [scan.targets[name] for name in names if scan.targets[name].values.numel()]
+    share = max(1 / len(names), 0.25)
+    samples = [points for target in targets for points in _around(target, scan, view, random, share)]
+    if len(filled := scan.outline.slices):
+        slices = np.unique(filled[((np.arange(FAR_SLICES) + random.uniform()) / FAR_SLICES * len(filled)).astype(int)])
+        body = np.argwhere(scan.outline.rows[slices, :, None] & scan.outline.columns[slices, None, :])
+        body[:, 0] = slices[body[:, 0]]
+        samples.append(body[random.choice(len(body), ANY_SAMPLES)])
+        samples += [
+            body[random.choice(len(body), int(share * ALIKE_SAMPLES), p=_alike(t, scan, body))] for t in targets
+        ]
+    return np.concatenate([np.zeros((0, 3), int), *samples])
+
+
+def surroundings(
+    target: CroppedArray, scan: PreprocessedCase, view: Preprocessing, cells: int = NEAR_CELLS
+) -> CroppedArray:
+    """A structure with a margin of so many cells, in the box that the shell needs."""
+    if not target.values.numel():
+        return target
+    cell = np.array([1, 2 // view.zoom, 2 // view.zoom])
+    box = grow(target.box, tuple(SHELL_CELLS * cell), scan.shape)
+    inside = np.zeros(sizes(box), bool)
+    inside[relative(target.box, box)] = _inside(target)
+    return CroppedArray(box, torch.from_numpy(ndimage.maximum_filter(inside, 2 * cells * cell + 1)))
+
+
+def _inside(target: CroppedArray) -> np.ndarray:
+    return (target.values >= target.values.max() / 2).numpy()
+
+
+def _around(
+    target: CroppedArray, scan: PreprocessedCase, view: Preprocessing, random: np.random.RandomState, share: float
+) -> Iterator[np.ndarray]:
+    near, wide = (surroundings(target, scan, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
+    slices = random.permutation(np.flatnonzero(wide.values.numpy().any((1, 2))))[:NEAR_SLICES]
+    for zone, count in ((near.values, NEAR_SAMPLES), (wide.values & ~near.values, SHELL_SAMPLES)):
+        points = np.argwhere(zone.numpy()[slices])
+        points = points[random.permutation(len(points))[: int(share * count)]]
+        points[:, 0] = slices[points[:, 0]]
+        yield points + np.array([side.start for side in wide.box])
+
+
+def _alike(target: CroppedArray, scan: PreprocessedCase, points: np.ndarray) -> np.ndarray:
+    """Chances that give a draw from `points` the structure's intensities: other bones are a mandible's hard cases."""
+    image = scan.image[0].numpy()
+    edges = np.quantile(image[target.box][_inside(target)].astype(np.float32), np.linspace(0.05, 0.95, 7))
+    bins = np.digitize(image[*points.T].astype(np.float32), edges)
+    chances = np.where((bins > 0) & (bins < len(edges)), 1, 0.15) / np.maximum(np.bincount(bins), 50)[bins]
+    return chances / chances.sum()
