@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from medcss.errors import ConfigError
 from medcss.io.style import Style
 from medcss.kinds import SITE_METHODS, StepKind, kind_of
+from medcss.method_settings import PmcdSettings, StarSettings
 from medcss.records import Record, read_toml
 
 PRESETS = Path(str(resources.files("medcss.configs")))
@@ -64,30 +65,6 @@ class Training(Record):
     precision: Literal["auto", "fp32"] = "auto"
     cuda_graph: bool = False
     compile: bool = False
-
-
-class StarSettings(Record):
-    replay: bool = True
-    background_repetition: bool = True
-    ocfm_weight: NonNegativeFloat = 5.0
-    ocfm_on_spread: bool = False
-    sad_weight: NonNegativeFloat = 0.05
-    positive_weight: PositiveFloat = 4.0
-
-
-class PmcdSettings(Record):
-    kd_weight: NonNegativeFloat = 1.0
-    kd_temperature: PositiveFloat = 2.0
-    kd_t_squared: bool = False
-    prototype_weight: NonNegativeFloat = 0.5
-    prototype_temperature: PositiveFloat = 0.1
-    prototype_update: Literal["iteration", "phase", "never"] = "iteration"
-    momentum: float = Field(default=0.999, ge=0, le=1)
-    features: Literal["decoder", "encoder"] = "decoder"
-    unbiased_ce: bool = False
-    region_mean: bool = False
-    extra_negatives: bool = False
-    nesting: bool = True
 
 
 class Config(Record):

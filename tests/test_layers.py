@@ -15,13 +15,24 @@ LAYERS = [
     {"store"},
     {"models", "memory"},
     {"preprocessing"},
-    {"config", "phantom"},
+    {"config", "method_settings", "phantom"},
     {"io", "pictures", "configs"},
     {"records", "kinds", "progress"},
     {"errors"},
 ]
 HEIGHT = {name: -depth for depth, layer in enumerate(LAYERS) for name in layer}
-WITHOUT_TORCH = {"io", "pictures", "memory", "privacy", "store", "kinds", "config", "records", "errors"}
+WITHOUT_TORCH = {
+    "io",
+    "pictures",
+    "memory",
+    "privacy",
+    "store",
+    "kinds",
+    "config",
+    "method_settings",
+    "records",
+    "errors",
+}
 
 
 def imports(file):
