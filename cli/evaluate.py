@@ -8,8 +8,18 @@ import typer
 
 import medcss
 
-from .console import AsJson, Overwrite, SitePath, number, print_json, print_table, progress_bar, raise_failures, say
-from .data import Data, Structures
+from .console import (
+    AsJson,
+    Overwrite,
+    SitePath,
+    number,
+    print_json,
+    print_table,
+    progress_bar,
+    raise_failures,
+    say,
+)
+from .data import Data, Reviewed, Structures
 
 if TYPE_CHECKING:
     pass
@@ -27,13 +37,20 @@ def evaluate(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", "--csv", metavar="FILE.csv", help="Write each case's scores.")
     ] = None,
+    reviewed: Reviewed = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Score the site on labelled scans: Dice, HD95 and surface Dice."""
     with progress_bar() as progress:
         done = medcss.Site.open(site).evaluate(
-            data, structures, tolerance_mm=tolerance, csv=output, overwrite=overwrite, progress=progress
+            data,
+            structures,
+            tolerance_mm=tolerance,
+            csv=output,
+            reviewed=reviewed,
+            overwrite=overwrite,
+            progress=progress,
         )
     if as_json:
         print_json(done)

@@ -8,7 +8,18 @@ ALLOCATION_FAILURES = ("can't allocate memory", "not enough memory", "out of mem
 
 
 class MedcssError(Exception):
-    """A problem that the user can put right. The command line prints it without a traceback."""
+    """A problem that the user can put right. The command line prints it without a traceback.
+
+    Every error that medcss raises on purpose is one of its subclasses, which are in `medcss.errors`.
+
+    Example:
+        >>> from medcss import Site
+        >>> try:
+        ...     Site.open("nowhere")
+        ... except MedcssError as error:
+        ...     print(type(error).__name__)
+        SiteError
+    """
 
 
 class DataError(MedcssError):

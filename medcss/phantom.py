@@ -46,9 +46,9 @@ def patient(seed: int) -> tuple[Volume, dict[str, np.ndarray]]:
     return Volume(hounsfield.round().astype(np.int16)[None], affine, "CT"), masks
 
 
-def write_cohort(datalist: Path, seeds: range) -> Path:
+def write_cohort(path: str | Path, seeds: range) -> Path:
     """Write a Decathlon datalist, with its scans and labels beside it."""
-    cases = []
+    datalist, cases = Path(path), []
     for seed in seeds:
         image, masks = patient(seed)
         labels = sum(value * mask for value, mask in enumerate(masks.values(), start=1))

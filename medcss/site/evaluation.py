@@ -60,13 +60,14 @@ def evaluate(
     structures: str | Sequence[str] | None,
     tolerance_mm: float,
     csv: Path | None,
+    reviewed: bool,
     overwrite: bool,
     progress: Progress,
 ) -> Evaluation:
     require_steps(store)
     if not 0 <= tolerance_mm < math.inf:
         raise ConfigError(f"--tolerance: {tolerance_mm} is no distance. Give millimetres, 0 or more.")
-    dataset = _learned_part(store, data, structures)
+    dataset = _learned_part(store, data, structures, reviewed)
     steps = store.usable_steps
     origin = origin_from("table of scores", data, (step.record.id for step in steps))
     output = OutputFile(csv, origin, inputs=files_behind(data, dataset.cases), overwrite=overwrite) if csv else None
@@ -120,8 +121,10 @@ def evaluate(
     return Evaluation(overall, summaries, tuple(scores), table, tolerance_mm, failures)
 
 
-def _learned_part(store: Store, data: Path, structures: str | Sequence[str] | None) -> Dataset:
-    dataset = read_dataset(data, structures, styles=store.config.structures, known=list(store.values))
+def _learned_part(store: Store, data: Path, structures: str | Sequence[str] | None, reviewed: bool) -> Dataset:
+    dataset = read_dataset(
+        data, structures, styles=store.config.structures, known=list(store.values), reviewed=reviewed
+    )
     shared = tuple(name for name in store.values if name in dataset.structures)
     if not shared or (structures and len(shared) < len(dataset.structures)):
         raise DataError(

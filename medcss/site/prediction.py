@@ -4,10 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,15 +14,11 @@ from medcss.io.dataset import Case, files_behind, find_scans
 from medcss.io.outputs import write
 from medcss.io.outputs.folder import OutputFolder
 from medcss.io.outputs.predictions import KIND, Job, PredictionFolder
-from medcss.io.overlap import label_map
 from medcss.io.volume import Segmentation, Volume
 from medcss.progress import Progress
-from medcss.site.batches import each_image, remark, require_steps, within_memory
-from medcss.store.folder import Store
+from medcss.site.batches import each_image, within_memory
+from medcss.site.predictor import Predictor
 from medcss.store.ledger import digest_of
-
-if TYPE_CHECKING:
-    from medcss.inference.ensemble import CasePrediction, Ensemble
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Prediction:
 
 
 def predict(
-    store: Store,
+    predictor: Predictor,
     source: Path,
     folder: Path,
     *,
@@ -68,8 +62,7 @@ def predict(
     overwrite: bool,
     progress: Progress,
 ) -> Prediction:
-    require_steps(store)
-    run = Run(store, OutputFolder(folder, overwrite=overwrite), format, separate, overlay)
+    run = Run(predictor, OutputFolder(folder, overwrite=overwrite), format, separate, overlay)
     cases = run.folder.without_own_masks(find_scans(source))
     run.outputs.protect(files_behind(source, cases))
     for case in cases:
@@ -92,21 +85,15 @@ class Run:
     """Cases through the site, as it stood at the start, and into one folder."""
 
     def __init__(
-        self, store: Store, outputs: OutputFolder, format: write.Format, separate: bool, overlay: bool
+        self, predictor: Predictor, outputs: OutputFolder, format: write.Format, separate: bool, overlay: bool
     ) -> None:
-        self.config, self.steps, self.values = store.config, store.usable_steps, store.values
+        self.predictor, self.config, self.values = predictor, predictor.config, predictor.values
         self.outputs, self.format, self.separate, self.overlay = outputs, format, separate, overlay
         self.folder = PredictionFolder(outputs, self.values, self.files_of)
-        self.step_ids = tuple(step.record.id for step in self.steps)
+        self.step_ids = tuple(step.record.id for step in predictor.steps)
         self.settings = digest_of([version("medcss"), self.config.model_dump(mode="json"), self.values])
         self.done: dict[Job, PredictedCase] = {}
         self.failures: dict[str, str] = {}
-
-    @cached_property
-    def ensemble(self) -> "Ensemble":
-        from medcss.steps.loading import load_ensemble
-
-        return load_ensemble(self.config, self.steps)
 
     def files_of(self, case: Case) -> list[Path]:
         masks = write.output_paths(case, self.values, self.outputs.path, format=self.format, separate=self.separate)
@@ -129,11 +116,10 @@ class Run:
         return pending
 
     def predict(self, job: Job, loading: Future[Volume]) -> None:
-        ensemble, name = self.ensemble, job.case.name
+        _, name = self.predictor.ensemble, job.case.name
         with self._failing(job), within_memory(name):
-            reading = ensemble.predict(image := loading.result())
-            remark(name, reading)
-            result = to_segmentation(image, reading, self.values)
+            reading = self.predictor.infer(image := loading.result(), list(self.values), name)
+            result = self.predictor.to_segmentation(image, reading)
             volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
             predicted = PredictedCase(name, (), volumes, reading.skipped, reading.silenced, reading.unlike)
             rows = [{"structure": structure, "volume_ml": round(ml, 3)} for structure, ml in volumes.items()]
@@ -178,19 +164,3 @@ class Run:
             self.failures[job.case.name] = str(error)
             if not isinstance(error, OutputError):
                 self.folder.withdraw(job)
-
-
-def segment(store: Store, image: Volume) -> Segmentation:
-    from medcss.steps.loading import load_ensemble
-
-    require_steps(store)
-    with within_memory("the volume"):
-        reading = load_ensemble(store.config, store.usable_steps).predict(image)
-        remark("the volume", reading)
-        return to_segmentation(image, reading, store.values)
-
-
-def to_segmentation(image: Volume, reading: "CasePrediction", values: Mapping[str, int]) -> Segmentation:
-    masks = {name: reading.structures[name].mask for name in values}
-    confidence = {name: reading.structures[name].mask_probabilities for name in values}
-    return Segmentation(image, masks, values, label_map(masks, values, image.shape, confidence))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from medcss.site.exporting import Export
     from medcss.site.importing import Import
     from medcss.site.prediction import Prediction
+    from medcss.site.predictor import Predictor
     from medcss.site.removal import Removal
 
 AnyPath = str | PathLike[str]
@@ -33,10 +34,22 @@ class Site:
     """A folder that holds one hospital's segmenter. What a user can put right raises a `MedcssError`.
 
     Each call sees the folder as it is then, with what other processes and edits of its config have changed.
+    Get one from `Site.create` or `Site.open`.
+
+    Example:
+        >>> from medcss.phantom import write_cohort
+        >>> site = Site.create("site")
+        >>> step = site.add(write_cohort("scans/cohort.json", range(2)), "liver", iterations=2)
+        >>> step.structures, step.patients
+        (('liver',), 2)
+        >>> prediction = Site.open("site").predict("scans/images/phantom_000.nii.gz", "masks")
+        >>> [file.name for file in prediction.cases[0].files]
+        ['phantom_000.nii.gz']
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._predictor: Predictor | None = None
 
     @classmethod
     def create(cls, path: AnyPath, *, method: str | None = None, config: AnyPath | None = None) -> Self:
@@ -90,7 +103,7 @@ class Site:
         from medcss.site.prediction import predict
 
         return predict(
-            self._current(),
+            self._snapshot(),
             Path(source),
             Path(output),
             format=format,
@@ -100,11 +113,19 @@ class Site:
             progress=progress,
         )
 
-    def segment(self, image: Volume) -> Segmentation:
-        """Segment a volume that is in memory, and write nothing."""
-        from medcss.site.prediction import segment
+    def predictor(self) -> Predictor:
+        """The site's models, loaded. It is the same object for as long as the steps and the config stay the same.
 
-        return segment(self._current(), image)
+        Raises:
+            SiteError: The site has learned nothing yet, or a step's file is damaged.
+        """
+        predictor = self._snapshot()
+        _ = predictor.ensemble
+        return predictor
+
+    def segment(self, image: Volume, structures: Names = None) -> Segmentation:
+        """Segment a volume that is in memory, and write nothing. It is short for `site.predictor().segment`."""
+        return self.predictor().segment(image, structures)
 
     def evaluate(
         self,
@@ -113,6 +134,7 @@ class Site:
         *,
         tolerance_mm: float = 2.0,
         csv: AnyPath | None = None,
+        reviewed: bool = False,
         overwrite: bool = False,
         progress: Progress = silent,
     ) -> Evaluation:
@@ -120,7 +142,14 @@ class Site:
         from medcss.site.evaluation import evaluate
 
         return evaluate(
-            self._current(), Path(data), structures, tolerance_mm, Path(csv) if csv else None, overwrite, progress
+            self._current(),
+            Path(data),
+            structures,
+            tolerance_mm,
+            Path(csv) if csv else None,
+            reviewed,
+            overwrite,
+            progress,
         )
 
     def status(self) -> Status:
@@ -130,6 +159,7 @@ class Site:
         """Erase a step. With `star` and `pmcd` the later steps must go too, and `cascade` agrees to that."""
         from medcss.site.removal import remove_step
 
+        self._predictor = None  # It may hold what is erased.
         return remove_step(self._current(), step, cascade=cascade)
 
     def export(
@@ -164,6 +194,15 @@ class Site:
     def _current(self) -> Store:
         self.store.refresh()
         return self.store
+
+    def _snapshot(self) -> Predictor:
+        """A predictor of the site as it is now, which may have yet to load its models."""
+        from medcss.site.predictor import Predictor
+
+        store, predictor = self._current(), self._predictor
+        if predictor is None or not predictor.is_current(store):
+            predictor = self._predictor = Predictor(store)
+        return predictor
 
     def _encoder_hash(self) -> str:
         from medcss.models.encoder import load_encoder
