@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError, MedcssError
+from medcss.io.hounsfield import AIR_HU
 from medcss.io.library_warnings import hiding_warnings
 
 MAX_VOXELS = 1 << 31
 MAX_DEFLATE_RATIO = 1032
 SPACING_RANGE_MM = (1e-3, 1e3)
+LARGEST_VALUE = float(np.finfo(np.float32).max)
 MIN_SQUARENESS = 0.1
 """A voxel's volume over that of a box with the same edges. A gantry tilt of 30 degrees gives 0.87."""
 
@@ -84,7 +86,7 @@ def sized(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
 
 
-def check_size(where: Path, shape: Sequence[int]) -> None:
+def check_size(where: Path | str, shape: Sequence[int]) -> None:
     if min(shape) < 1 or math.prod(map(int, shape)) > MAX_VOXELS:
         raise DataError(
             f"{where}: claims {sized(shape)} voxels, and the limit is {MAX_VOXELS:,}. "
@@ -100,7 +102,7 @@ def check_stored(path: Path, shape: Sequence[int], voxel_bytes: int, *, deflated
 
 
 @np.errstate(all="ignore")
-def check_affine(where: Path, affine: np.ndarray) -> None:
+def check_affine(where: Path | str, affine: np.ndarray) -> None:
     low, high = SPACING_RANGE_MM
     edges = np.linalg.norm(affine[:3, :3], axis=0)
     if not (
@@ -112,3 +114,21 @@ def check_affine(where: Path, affine: np.ndarray) -> None:
             f"{where}: its geometry is impossible (voxels of {sized(edges.round(4).tolist())} mm, or parallel axes). "
             "Export it again from the source."
         )
+
+
+def finite(where: Path | str, array: np.ndarray, modality: str | None) -> np.ndarray:
+    """(channel, i, j, k) voxels with background in place of NaN and infinity. A clean array is not copied."""
+    if array.dtype.kind != "f" or -LARGEST_VALUE <= float(array.min()) <= float(array.max()) <= LARGEST_VALUE:
+        return array
+    with np.errstate(over="ignore"):
+        array = array.astype(np.float32)
+    void = ~np.isfinite(array)
+    if void.all(axis=(1, 2, 3)).any():
+        channel = " of one of its channels" if len(array) > 1 else ""
+        raise DataError(f"{where}: no voxel{channel} is a finite number. Export it again.")
+    lowest = array.min(axis=(1, 2, 3), keepdims=True, where=~void, initial=np.inf)
+    background = np.full_like(lowest, AIR_HU) if modality == "CT" else lowest
+    np.copyto(array, background, where=void)
+    values = ", ".join(f"{value:g}" for value in np.unique(background[void.any(axis=(1, 2, 3))]))
+    notice(f"{where}: {np.count_nonzero(void):,} NaN or infinite voxels are read as background ({values})")
+    return array

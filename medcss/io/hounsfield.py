@@ -1,11 +1,12 @@
 """Whether a scan is in Hounsfield units, told from its values."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from medcss.io.volume import Volume
+if TYPE_CHECKING:
+    from medcss.io.volume import Volume
 
 AIR_HU = -1000
 SKIN_HU = -500.0
@@ -19,7 +20,7 @@ def glance(channel: np.ndarray) -> np.ndarray:
     return channel[::step, ::step, ::step].astype(np.float32)
 
 
-def hounsfield_channels(image: Volume) -> tuple[int, ...]:
+def hounsfield_channels(image: "Volume") -> tuple[int, ...]:
     """The channels in Hounsfield units: those that show air as CT does, or fat if the scan is known to be CT."""
     if image.modality not in ("CT", None) and len(image.array) == 1:
         return ()
@@ -42,7 +43,7 @@ class Units:
     """Those that may be."""
 
     @classmethod
-    def of(cls, image: Volume) -> Self:
+    def of(cls, image: "Volume") -> Self:
         possible = tuple(c for c, channel in enumerate(image.array) if may_be_hounsfield(channel))
         return cls(hounsfield_channels(image), possible)
 

@@ -1,12 +1,18 @@
 """Arrays that never travel without their geometry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import numpy as np
 
+from medcss.errors import DataError
 from medcss.io.boxes import Box, bounding_box, hull, intersect, relative, sizes
+from medcss.io.guards import check_affine, check_size, finite
+
+SizeUnit = Literal["ml", "mm2", "pixels"]
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+"""The shares of red, green and blue in grey (ITU-R BT.601)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,19 +27,107 @@ class Volume:
     """A DICOM code such as "CT", "MR" or "PT", where the file or its data set states one."""
     acquired: np.ndarray | None = None
     """Where uneven slices were interpolated: for each k, the index of the nearest slice that was acquired."""
+    has_spacing: bool = True
+    """False if the pixel size is unknown. The affine then counts in pixels, and no result is given in mm or ml."""
+    rgb: bool = False
+    """Whether the three channels are red, green and blue."""
+    may_be_cine: bool = False
+    """Whether the first axis may be time, since nothing says that it holds channels."""
+
+    def __post_init__(self) -> None:
+        array, affine = np.asarray(self.array), np.asarray(self.affine)
+        if array.ndim not in (2, 3, 4) or array.dtype.kind not in "biuf":
+            raise DataError(
+                f"the volume: its array has the shape {array.shape} and the type {array.dtype}. "
+                "Give real numbers as (channel, i, j, k), (i, j, k) or (i, j)."
+            )
+        array = array if array.ndim == 4 else np.atleast_3d(array)[None]
+        check_size("the volume", array.shape)
+        if affine.shape != (4, 4) or affine.dtype.kind not in "iuf" or not np.allclose(affine[3], [0, 0, 0, 1]):
+            raise DataError("the volume: its affine is no 4 x 4 matrix of numbers whose last row is 0 0 0 1. Give one.")
+        check_affine("the volume", affine)
+        if not isinstance(self.modality, str | None):
+            raise DataError("the volume: its modality is no text. Give a DICOM code such as 'CT' or 'MR', or None.")
+        if self.rgb and len(array) != 3:
+            raise DataError(f"the volume: is said to be RGB, but has {len(array)} channel(s). Put the colours first.")
+        modality = self.modality.upper() if self.modality else None
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        object.__setattr__(self, "array", finite("the volume", array, modality))
+        object.__setattr__(self, "affine", affine.astype(float))
+        object.__setattr__(self, "modality", modality)
+
+    @classmethod
+    def from_pixels(
+        cls, pixels: np.ndarray, spacing: tuple[float, float] | None = None, modality: str | None = None
+    ) -> Self:
+        """A 2-D image, from pixels as Pillow and pydicom give them.
+
+        Args:
+            pixels: (row, column), or (row, column, 3) for red, green and blue.
+            spacing: Millimetres between rows and between columns, as in DICOM's PixelSpacing. None if unknown.
+            modality: A DICOM code such as "US" or "DX".
+
+        Returns:
+            A volume of one slice, whose i runs along a row and whose j runs down the picture. It lies as an axial
+            slice does on a radiologist's screen.
+
+        Example:
+            >>> picture = Volume.from_pixels(np.zeros((270, 400), np.uint8))
+            >>> picture.shape, picture.is_2d, picture.size_unit
+            ((400, 270, 1), True, 'pixels')
+        """
+        pixels = np.asarray(pixels)
+        if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)):
+            raise DataError(f"the picture: has the shape {pixels.shape}. Give (row, column) or (row, column, 3).")
+        down, across = (1.0, 1.0) if spacing is None else spacing
+        affine = np.diag([-across, -down, 1.0, 1.0])
+        array = np.atleast_3d(pixels).T[..., None]
+        return cls(array, affine, modality, has_spacing=spacing is not None, rgb=pixels.ndim == 3)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Voxels along i, j and k."""
         return self.array.shape[1:]
 
     @property
+    def is_2d(self) -> bool:
+        """Whether it is one slice. Its spacing along k then means nothing."""
+        return self.shape[2] == 1
+
+    @property
     def spacing(self) -> np.ndarray:
-        """Millimetres between voxels along i, j and k."""
+        """Millimetres between voxels along i, j and k, or ones unless it `has_spacing`."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     @property
     def voxel_ml(self) -> float:
+        """A voxel's volume by the affine. Show it to a user only where `size_unit` is "ml"."""
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    @property
+    def size_unit(self) -> SizeUnit:
+        """What a structure's size can truly be given in."""
+        if not self.has_spacing:
+            return "pixels"
+        return "mm2" if self.is_2d else "ml"
+
+    @property
+    def voxel_size(self) -> float:
+        """One voxel, in `size_unit`."""
+        area = float(np.linalg.norm(np.cross(self.affine[:3, 0], self.affine[:3, 1])))
+        return {"ml": self.voxel_ml, "mm2": area, "pixels": 1.0}[self.size_unit]
+
+    def with_channels(self, count: int) -> Self:
+        """A colour picture in grey for one channel, and a grey picture in colour for three. Else itself."""
+        if self.rgb and count == 1:
+            return replace(self, array=np.tensordot(LUMA, self.array, 1)[None], rgb=False)
+        if count == 3 and len(self.array) == 1 and self.is_2d:
+            return replace(self, array=self.array.repeat(3, axis=0), rgb=True)
+        return self
+
+    def frames(self) -> list[Self]:
+        """Each volume along the first axis as a scan of one channel. They share its memory."""
+        return [replace(self, array=frame[None], rgb=False, may_be_cine=False) for frame in self.array]
 
 
 @dataclass(frozen=True, eq=False)

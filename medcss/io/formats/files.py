@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError
+from medcss.io.channels import stack_channels
 from medcss.io.formats import metaimage, nifti, nrrd
-from medcss.io.grid import place
-from medcss.io.guards import check_affine, notice, reading, sized
-from medcss.io.hounsfield import AIR_HU
+from medcss.io.guards import check_affine, finite, notice, reading, sized
 from medcss.io.volume import Volume
 
 SUFFIX = re.compile(r"(\.nii|\.nii\.gz|(\.seg)?\.nrrd|\.mha)$", re.IGNORECASE)
@@ -49,7 +48,19 @@ def volume_files(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if suffix_of(path) and not path.is_dir()]
 
 
-def read_volume(path: Path) -> Volume:
+@dataclass(frozen=True)
+class Stored:
+    """What a file holds, before anything is repaired."""
+
+    array: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[1:]
+
+
+def read_volume(path: Path) -> Stored:
     """A file's voxels and geometry. Whatever it has beyond three axes becomes channels."""
     if not (suffix := suffix_of(path)):
         raise DataError(f"{path}: not a .nii, .nii.gz, .nrrd or .mha file. Convert it to one of these.")
@@ -60,7 +71,7 @@ def read_volume(path: Path) -> Volume:
     if array.ndim < 3 or sum(n > 1 for n in array.shape[3:]) > 1:
         raise DataError(f"{path}: has {sized(array.shape)} voxels, which is no volume. Export one 3-D scan.")
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Volume(np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0), affine)
+    return Stored(np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0), affine)
 
 
 @dataclass(frozen=True)
@@ -73,33 +84,16 @@ class FileScan:
     """How many its data set declares."""
 
     def load(self) -> Volume:
-        first = self._read(self.files[0])
-        others = [self._aligned(path, first) for path in self.files[1:]]
-        array = np.concatenate([first.array, *others]) if others else first.array
-        self._check_channels(len(array))
-        return Volume(array, first.affine, self.modality)
+        image = stack_channels([self._read(path) for path in self.files], self.files, self.modality)
+        self._check_channels(len(image.array))
+        return image
 
     def _read(self, path: Path) -> Volume:
-        volume = read_volume(path)
-        if volume.array.dtype.kind != "f":
-            return volume
-        with np.errstate(over="ignore"):
-            array = volume.array.astype(np.float32, copy=False)
-        if (void := ~np.isfinite(array)).any():
-            if void.all():
-                raise DataError(f"{path}: no voxel is a finite number. Export it again.")
-            background = AIR_HU if self.modality == "CT" else array[~void].min()
-            array[void] = background
-            notice(f"{path}: {np.count_nonzero(void):,} NaN or infinite voxels are read as background ({background:g})")
-        return Volume(array, volume.affine)
-
-    def _aligned(self, path: Path, first: Volume) -> np.ndarray:
-        volume = self._read(path)
-        placement = place(path, volume.shape, volume.affine, first, what="channel")
-        array = np.stack([placement.turn(channel) for channel in volume.array])
-        if array.shape[1:] != first.shape:
-            raise DataError(f"{path}: covers another region than {self.files[0].name}. Resample it onto that grid.")
-        return array
+        stored = read_volume(path)
+        array = finite(path, stored.array, self.modality)
+        return Volume(
+            array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array, stored.affine, self.modality
+        )
 
     def _check_channels(self, found: int) -> None:
         path, remedy = self.files[0], "If it is a time series, export the one time point to segment."
