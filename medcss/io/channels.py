@@ -1,69 +1,54 @@
-"""Bringing the channels of one scan, such as CT and PET, onto one grid by their places in the patient."""
+"""The names of channels, by which a step finds its own among those of a scan."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
-import numpy as np
+ChannelName = Literal["CT", "PT", "T1", "T1c", "T2", "FLAIR", "STIR", "PD", "DWI", "ADC", "SWI"]
+"""In the order in which series are stacked. Steps store these, so they are never text from a file."""
 
-from medcss.errors import DataError
-from medcss.io.grid import place, transform
-from medcss.io.guards import check_size, notice, sized
-from medcss.io.volume import Volume
+ChannelSets = Sequence[Sequence[str]]
+"""For each step, the names of its channels or, if they have none, its modality alone."""
 
-COVERAGE_POINTS = 16
-"""Along each axis, where it is tested how much of one grid lies in another."""
-
-
-def stack_channels(volumes: Sequence[Volume], names: Sequence[Path | str], modality: str | None = None) -> Volume:
-    """One scan with the channels of all `volumes`, on the grid of the first. `names` are for messages."""
-    first, *others = volumes
-    if not others:
-        return first
-    check_size(names[0], (sum(len(volume.array) for volume in volumes), *first.shape))
-    arrays = [resample_onto(volume, first, name) for volume, name in zip(others, names[1:], strict=True)]
-    array = np.concatenate([first.array, *arrays])
-    return replace(first, array=array, modality=modality, rgb=False, may_be_cine=False)
-
-
-def resample_onto(volume: Volume, reference: Volume, where: Path | str) -> np.ndarray:
-    """The (channel, i, j, k) voxels of `volume` on the grid of `reference`, which shares its frame of reference.
-
-    The same grid in another axis order is turned without loss. Any other is interpolated linearly, with a notice, and
-    what `volume` does not cover takes its lowest value.
-
-    Raises:
-        DataError: If they do not overlap in the patient, or are pictures of different sizes.
-    """
-    with suppress(DataError):
-        placement = place(Path(where), volume.shape, volume.affine, reference)
-        if placement.turn(volume.array[0]).shape == reference.shape:
-            return np.stack([placement.turn(channel) for channel in volume.array])
-    grids = f"{sized(volume.shape)} voxels, and the first channel {sized(reference.shape)}"
-    if not (volume.has_spacing and reference.has_spacing):
-        raise DataError(f"{where}: has {grids}. Without geometry they cannot be aligned: save them in one size.")
-    to_source = np.linalg.solve(volume.affine, reference.affine)
-    covered = _coverage(to_source, reference.shape, volume.shape)
-    if not covered and not _coverage(np.linalg.inv(to_source), volume.shape, reference.shape):
-        raise DataError(f"{where}: lies elsewhere in the patient than the first channel. Register it to that first.")
-    part = f", of which it covers {covered:.0%}" if covered < 0.99 else ""
-    notice(f"{where}: has {grids}; it is resampled by position onto that grid{part}")
-    return np.stack([_interpolate(channel, to_source, reference.shape) for channel in volume.array])
+SEQUENCES: dict[ChannelName, str] = {
+    # The first that fits names an MR sequence: "t2_tirm_dark-fluid" is FLAIR, and "DWI_ADC" is the map.
+    "ADC": r"[de]?adc|apparent",
+    "DWI": r"dwi?|diff(usion)?|trace|tracew|hbv",
+    "SWI": r"swi|swan|t2 star",
+    "FLAIR": r"(?<!t1 )(?<!t1w )flair|t2 f|dark fluid",
+    "STIR": r"stir",
+    "T1c": r"t1 (c|ce|gd|wce)",
+    "T1": r"t1|t1w|mp ?rage|bravo|f?spgr|vibe|lava|thrive",
+    "PD": r"pdw?",
+    "T2": r"t2|t2w|haste|ssfse",
+}
+CONTRAST = r"post|gd|gad\w*|ce|km|contrast|with c"
+NO_CONTRAST = r"pre|native?|plain|(non?|without|wo) (contrast|gd|gad\w*)"
 
 
-def _coverage(to_source: np.ndarray, shape: tuple[int, ...], source_shape: tuple[int, ...]) -> float:
-    """The share of a grid that lies within the source's."""
-    steps = (np.arange(COVERAGE_POINTS) + 0.5) / COVERAGE_POINTS
-    points = np.stack(np.meshgrid(*(steps * n - 0.5 for n in shape)), axis=-1).reshape(-1, 3)
-    indices = transform(to_source, points)
-    return float(((indices >= -0.5) & (indices <= np.array(source_shape) - 0.5)).all(axis=1).mean())
+def sequence_name(text: str, *, contrast: bool = False) -> ChannelName | None:
+    """The MR sequence that a description such as `t1_mprage_sag_post` names. `contrast` says that an agent was given."""
+    words = re.sub(r"(?<=[a-z])(?=t[12])|(?<=t[12])(?=[a-vx-z])", " ", text.lower())
+    words = words.replace("t2*", "t2 star ").replace("+c", " with c")
+    words = " ".join(re.findall(r"[a-z0-9]+", words))
+
+    def has(pattern: str) -> bool:
+        return re.search(rf"\b({pattern})\b", words) is not None
+
+    name = next((name for name, pattern in SEQUENCES.items() if has(pattern)), None)
+    enhanced = (contrast or has(CONTRAST)) and not has(NO_CONTRAST)
+    return "T1c" if name == "T1" and enhanced else name
 
 
-def _interpolate(channel: np.ndarray, to_source: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    import SimpleITK as sitk
+def channel_names(declared: Iterable[str]) -> tuple[ChannelName, ...]:
+    """The names of the channels that a data set declares, if there are several and each is of a kind of its own."""
+    modalities: dict[str, ChannelName] = {"ct": "CT", "ctres": "CT", "pt": "PT", "pet": "PT", "suv": "PT"}
+    found = [modalities.get(text.strip().lower()) or sequence_name(text) for text in declared]
+    names = tuple(dict.fromkeys(name for name in found if name))
+    return names if len(names) == len(found) > 1 else ()
 
-    source = sitk.GetImageFromArray(channel.T.astype(np.float32, copy=False))
-    move = sitk.AffineTransform(to_source[:3, :3].ravel().tolist(), to_source[:3, 3].tolist())
-    result = sitk.Resample(source, list(shape), move, sitk.sitkLinear, defaultPixelValue=float(channel.min()))
-    return sitk.GetArrayFromImage(result).T
+
+def modality_of_channels(names: Iterable[str]) -> str | None:
+    """The DICOM code that these channels share, if they share one."""
+    modalities = {name if name in ("CT", "PT") else "MR" for name in names}
+    return modalities.pop() if len(modalities) == 1 else None
