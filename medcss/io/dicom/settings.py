@@ -1,6 +1,6 @@
 """The `[dicom]` table of a config."""
 
-from medcss.io.channels import ChannelName
+from medcss.io.channel_names import ChannelName
 from medcss.records import Record
 
 

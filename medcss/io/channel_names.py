@@ -27,7 +27,7 @@ NO_CONTRAST = r"pre|native?|plain|(non?|without|wo) (contrast|gd|gad\w*)"
 
 
 def sequence_name(text: str, *, contrast: bool = False) -> ChannelName | None:
-    """The MR sequence that a description such as `t1_mprage_sag_post` names. `contrast` says that an agent was given."""
+    """The MR sequence that a description such as `t1_mprage_sag_post` names. `contrast`: an agent was given."""
     words = re.sub(r"(?<=[a-z])(?=t[12])|(?<=t[12])(?=[a-vx-z])", " ", text.lower())
     words = words.replace("t2*", "t2 star ").replace("+c", " with c")
     words = " ".join(re.findall(r"[a-z0-9]+", words))
