@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from medcss.errors import ConfigError
+from medcss.io.dicom.settings import DicomSettings
 from medcss.io.style import Style
 from medcss.kinds import SITE_METHODS, StepKind, kind_of
 from medcss.method_settings import PmcdSettings, StarSettings
@@ -59,6 +60,7 @@ class Training(Record):
     new_head_lr_factor: PositiveFloat = 1.0
     weight_decay: NonNegativeFloat = 0.01
     warmup: float = Field(default=0.05, ge=0, lt=1)
+    warmup_start: float = Field(default=0.1, gt=0, le=1)
     accumulate: int = Field(default=1, ge=1, le=1024)
     dice_weight: NonNegativeFloat = 1.0
     held_out: float = Field(default=0.1, ge=0, le=0.5)
@@ -77,6 +79,7 @@ class Config(Record):
     training: Training = Training()
     star: StarSettings = StarSettings()
     pmcd: PmcdSettings = PmcdSettings()
+    dicom: DicomSettings = DicomSettings()
     structures: dict[str, Style] = Field(default_factory=dict)
 
     @property

@@ -40,7 +40,7 @@ def begin(name, device, network, step, memory=None):
     config = load_experiment("medical", name, "small", None, None, SETTINGS | {"device": device})
     hardware, data = Hardware.of(config), batches(device, step)
     torch.manual_seed(step)
-    if network is None or not METHODS[name].trains_encoder:
+    if network is None or not config.kind.trains_encoder:
         encoder, memory = load_encoder(config.model, "random"), None
         network = Network(encoder, config.model, Inputs(3, (0, 1, 2), 1, (32, 32)))
     earlier = {"old": ["0"], "memory": memory} if memory else {}

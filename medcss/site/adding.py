@@ -17,7 +17,7 @@ from medcss.training.budget import TrainingBudget
 
 def add_step(
     store: Store,
-    data: Path,
+    data: Path | Dataset,
     structures: str | Sequence[str] | None,
     budget: TrainingBudget,
     seed: int,
@@ -26,7 +26,12 @@ def add_step(
 ) -> StoredStep | None:
     if not 0 <= seed < 1 << 32:
         raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
-    dataset = read_dataset(data, structures, styles=store.config.structures, known=list(store.values))
+    known = list(store.values)
+    dataset = (
+        data
+        if isinstance(data, Dataset)
+        else read_dataset(data, structures, styles=store.config.structures, known=known)
+    )
     _refuse_conflicts(store, dataset)
 
     from medcss.steps.fitting import Request, fit_step

@@ -84,7 +84,7 @@ def train(
             if checkpoint and ranks.first and checkpoint.due and total.isfinite():
                 checkpoint.save(method, optimiser, iteration, spent)
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
-                group["lr"].fill_(peak * schedule(spent, training.warmup))
+                group["lr"].fill_(peak * schedule(spent, training.warmup, training.warmup_start))
             launch(next(stream))
             if iteration % CHECK_EVERY == 0:
                 _require_finite(ranks.sum(total.clone()))
@@ -95,9 +95,9 @@ def train(
     return iteration
 
 
-def schedule(spent: float, warmup: float) -> float:
-    """A linear rise from a tenth, under polynomial decay."""
-    rise = min(1, 0.1 + 0.9 * spent / warmup) if warmup else 1
+def schedule(spent: float, warmup: float, start: float) -> float:
+    """A linear rise from the share `start`, under polynomial decay."""
+    rise = min(1, start + (1 - start) * spent / warmup) if warmup else 1
     return float(rise * (1 - spent) ** POLY_POWER)
 
 

@@ -11,9 +11,8 @@ from medcss import Site
 from medcss.errors import SiteError
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
-
-from .helpers import linux
-from .privacy.synthetic import contents, site_with, step
+from tests.helpers import linux
+from tests.privacy.synthetic import contents, site_with, step
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ import pytest
 from medcss import Site
 from medcss.errors import MedcssError
 from medcss.privacy.audit import audit
-
-from .privacy.synthetic import contents, receive, site_with, step
+from tests.privacy.synthetic import contents, receive, site_with, step
 
 
 class Killed(BaseException):
