@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from medcss.errors import DataError
+from medcss.io.formats.files import with_data_files
 from medcss.io.guards import notice, remembering, without_notices
 from medcss.io.names import listed
 from medcss.io.sparse import find_skipped, thin_structures
@@ -78,6 +79,8 @@ class Case:
     """The structures whose skipped slices the user was told of. The cases of a data set share it."""
     stem: str = field(default="", repr=False)
     """Its name as its files give it, whatever other cases there are."""
+    said_of_all: set[str] = field(default_factory=set, repr=False)
+    """The notices that were given once for a whole data set, whose cases share it."""
     _said: set[str] = field(default_factory=set, repr=False, init=False)
 
     @cached_property
@@ -103,7 +106,7 @@ class Case:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (*self.scan.files, *(annotation.path for annotation in self.annotations))
+        return (*self.scan.files, *with_data_files(annotation.path for annotation in self.annotations))
 
     @property
     def size_bytes(self) -> int:
@@ -111,7 +114,7 @@ class Case:
         return sum(path.stat().st_size for path in self.scan.files if path.is_file())
 
     def load_image(self) -> Volume:
-        with remembering(self._said):
+        with remembering(self._said, self.said_of_all):
             return self.scan.load()
 
     def load_labels(self, image: Volume, names: Sequence[str]) -> Labels:
@@ -122,7 +125,7 @@ class Case:
         for annotation in self.annotations:
             spellings = {spelt: name for name, (source, spelt) in wanted.items() if source is annotation}
             if spellings or isinstance(annotation, Unreadable):
-                with remembering(self._said):
+                with remembering(self._said, self.said_of_all):
                     labels = annotation.read(image, list(spellings))
                 masks |= {spellings[spelt]: mask for spelt, mask in labels.masks.items()}
                 ignored = labels.ignored or ignored

@@ -65,7 +65,8 @@ def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spel
     if twice := [name for name in wanted if wanted.count(name) > 1]:
         raise DataError(f"--structures: '{twice[0]}' is named twice. Name each structure once.")
     known_sparse: set[str] = set()
-    cases = [replace(case, spell=spell, known_sparse=known_sparse) for case in cases]
+    said_of_all: set[str] = set()
+    cases = [replace(case, spell=spell, known_sparse=known_sparse, said_of_all=said_of_all) for case in cases]
     present = tuple(dict.fromkeys(name for case in cases for name in case.structures))
     if not present:
         raise DataError(_why_no_structures(where, cases))

@@ -46,9 +46,9 @@ def corner_shift(first: np.ndarray, second: np.ndarray, shape: Sequence[int]) ->
 
 
 def affine_of(axes: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """From one row for each axis, giving the step from a voxel to the next."""
-    affine = np.eye(4)
-    affine[:3, :3], affine[:3, 3] = np.transpose(axes), origin
+    """From one row for each axis, giving the step from a voxel to the next. What a 2-D grid lacks is zero."""
+    affine = np.diag([0.0, 0, 0, 1])
+    affine[: len(origin), : len(axes)], affine[: len(origin), 3] = np.transpose(axes), origin
     return affine
 
 

@@ -23,13 +23,15 @@ MIN_SQUARENESS = 0.1
 log = logging.getLogger("medcss.io")
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _silent: ContextVar[bool] = ContextVar("silent", default=False)
+_said_of_all: ContextVar[set[str] | None] = ContextVar("said_of_all", default=None)
+_max_bytes: ContextVar[float] = ContextVar("max_bytes", default=math.inf)
 
 
-def notice(message: str) -> None:
-    """Tell the user of a repair, in one line."""
+def notice(message: str, *, once: bool = False) -> None:
+    """Tell the user of a repair, in one line. With `once`, only one case of a data set says it."""
     if _silent.get():
         return
-    said = _said.get()
+    said = (_said_of_all if once else _said).get()
     if said is None or message not in said:
         log.warning("%s", message)
     if said is not None:
@@ -37,13 +39,24 @@ def notice(message: str) -> None:
 
 
 @contextmanager
-def remembering(said: set[str]) -> Iterator[None]:
-    """Within the block, give no notice that is already in `said`."""
-    token = _said.set(said)
+def remembering(said: set[str], said_of_all: set[str] | None = None) -> Iterator[None]:
+    """Within the block, give no notice that is already in `said`, or in `said_of_all` if it is given `once`."""
+    tokens = _said.set(said), _said_of_all.set(said if said_of_all is None else said_of_all)
     try:
         yield
     finally:
-        _said.reset(token)
+        _said.reset(tokens[0])
+        _said_of_all.reset(tokens[1])
+
+
+@contextmanager
+def unpacking_at_most(limit_bytes: int) -> Iterator[None]:
+    """Within the block, refuse a file whose voxels would take more memory than this."""
+    token = _max_bytes.set(limit_bytes)
+    try:
+        yield
+    finally:
+        _max_bytes.reset(token)
 
 
 @contextmanager
@@ -94,9 +107,15 @@ def check_size(where: Path | str, shape: Sequence[int]) -> None:
         )
 
 
+def check_unpacked(path: Path, size_bytes: int) -> None:
+    if size_bytes > (limit := _max_bytes.get()):
+        raise DataError(f"{path}: unpacks to {size_bytes:,} bytes, and the limit is {limit:,}. Crop it.")
+
+
 def check_stored(path: Path, shape: Sequence[int], voxel_bytes: int, *, deflated: bool) -> None:
     """Refuse, before anything is allocated, a header that claims more than its file can hold."""
     check_size(path, shape)
+    check_unpacked(path, math.prod(map(int, shape)) * voxel_bytes)
     if math.prod(map(int, shape)) * voxel_bytes > path.stat().st_size * (MAX_DEFLATE_RATIO if deflated else 1):
         raise DataError(f"{path}: truncated: too short for its {sized(shape)} voxels. Copy or export it again.")
 

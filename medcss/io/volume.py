@@ -33,6 +33,10 @@ class Volume:
     """Whether the three channels are red, green and blue."""
     may_be_cine: bool = False
     """Whether the first axis may be time, since nothing says that it holds channels."""
+    channel_names: tuple[str, ...] = ()
+    """What each channel is, such as "CT" and "PT", where that is known."""
+    own_channel: int | None = None
+    """Where several series were joined: the one on whose grid they lie."""
 
     def __post_init__(self) -> None:
         array, affine = np.asarray(self.array), np.asarray(self.affine)

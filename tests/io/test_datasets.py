@@ -256,10 +256,10 @@ def test_a_second_file_of_an_nnunet_case_is_not_passed_over(name, image, masks, 
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        (nnunet, "imagesTr/c7_0000.mhd"),
-        (paired, "images/c7.mgz"),
+        (nnunet, "imagesTr/c7_0000.mnc"),
+        (paired, "images/c7.npy"),
         (paired, "labels/later/c7.nii.gz"),
-        (totalsegmentator, "c0/segmentations/spleen.nhdr"),
+        (totalsegmentator, "c0/segmentations/spleen.stl"),
         (totalsegmentator, "c7/scan.nii.gz"),
         (dicom, "deep/c7.zip"),
         (dicom, "deep/c7/scan.nii.gz"),

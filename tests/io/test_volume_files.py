@@ -142,7 +142,8 @@ def test_cropped_and_padded_labels_are_placed_by_position(scan, image, masks, co
         (lambda affine: shifted(affine, (0, 0, 1.6)), "is 4.0 mm off its image along z"),
         (lambda affine: shifted(affine, (0, 0, 2)), "is 5.0 mm off its image along z"),
         (lambda affine: affine * (1.02, 1, 1, 1), "0.3 mm off its image along x"),
-        (lambda affine: affine * (2, 1, 1, 1), "another voxel size"),
+        (lambda affine: affine * (2, 1, 1, 1), "0.4 mm off its image along x"),
+        (lambda affine: affine * (1.6, 1, 1, 1), "another voxel size"),
         (lambda affine: affine * (-1, 1, 1, 1), "off its image along x"),
     ],
 )

@@ -1,41 +1,73 @@
-"""Scans that are kept as volume files, in any of the formats."""
+"""Files of voxels or pixels: telling their format by their name, and finding them in a folder."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from medcss.errors import DataError
-from medcss.io.channels import stack_channels
-from medcss.io.formats import metaimage, nifti, nrrd
-from medcss.io.guards import check_affine, finite, notice, reading, sized
-from medcss.io.volume import Volume
+from medcss.io.formats import analyze, metaimage, mgh, nifti, nrrd, picture
+from medcss.io.formats.stored import Stored
+from medcss.io.formats.unsupported import why_unread
+from medcss.io.guards import reading
 
-SUFFIX = re.compile(r"(\.nii|\.nii\.gz|(\.seg)?\.nrrd|\.mha)$", re.IGNORECASE)
-MAX_UNDECLARED_CHANNELS = 8
+READERS: dict[str, Callable[[Path], Stored]] = {
+    **dict.fromkeys((".nii", ".nii.gz"), nifti.read),
+    **dict.fromkeys((".seg.nrrd", ".seg.nhdr", ".nrrd", ".nhdr"), nrrd.read),
+    **dict.fromkeys((".mha", ".mhd"), metaimage.read),
+    **dict.fromkeys((".mgz", ".mgh"), mgh.read),
+    ".hdr": analyze.read,
+    **dict.fromkeys(picture.SUFFIXES, picture.read),
+}
+"""By suffix, of which the first that fits counts."""
+DATA_FILES = {".nhdr": nrrd.data_files, ".mhd": metaimage.data_files, ".hdr": analyze.data_files}
+FORMATS = "NIfTI, NRRD, MetaImage, Analyze, MGH, PNG, JPEG, TIFF or BMP"
+OVERLAY = ".overlay.png"
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix that makes `path` a volume file, in lower case, or nothing."""
-    match = SUFFIX.search(path.name)
-    return match[0].lower() if match else ""
+    """The suffix that makes `path` a volume file or a picture, in lower case, or nothing."""
+    name = path.name.lower()
+    return next((suffix for suffix in READERS if name.endswith(suffix)), "")
 
 
 def stem_of(path: Path) -> str:
-    return SUFFIX.sub("", path.name)
-
-
-def by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
-    groups: dict[str, list[Path]] = {}
-    for path in files:
-        groups.setdefault(stem_of(path), []).append(path)
-    return groups
+    return path.name[: len(path.name) - len(suffix_of(path))]
 
 
 def is_nifti(path: Path) -> bool:
     return suffix_of(path).startswith(".nii")
+
+
+def is_nrrd(path: Path) -> bool:
+    return suffix_of(path).endswith((".nrrd", ".nhdr"))
+
+
+def is_picture(path: Path) -> bool:
+    return suffix_of(path) in picture.SUFFIXES
+
+
+def read_volume(path: Path) -> Stored:
+    """A file's voxels and geometry. Whatever it has beyond three axes comes first."""
+    if not (suffix := suffix_of(path)):
+        raise DataError(f"{path}: {why_unread([path]) or f'is no {FORMATS} file. Convert it to one of these.'}")
+    return READERS[suffix](path)
+
+
+def with_data_files(paths: Iterable[Path]) -> tuple[Path, ...]:
+    """These files, and after them those in which detached headers keep their voxels."""
+    found = list(paths)
+    for path in tuple(found):
+        if data_files := DATA_FILES.get(path.suffix.lower()):
+            with suppress(DataError):  # Loading it reports the fault.
+                found += data_files(path)
+    return tuple(found)
+
+
+def header_of(path: Path) -> Path:
+    """The header whose voxels are in `path`, such as `a.mhd` for `a.raw`. For any other file, itself."""
+    stem = path.name.removesuffix(".gz").rpartition(".")[0]
+    headers = (path.with_name(stem + suffix) for suffix in DATA_FILES) if stem and not suffix_of(path) else ()
+    return next((header for header in headers if header.is_file() and path in with_data_files([header])), path)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -45,61 +77,19 @@ def entries(folder: Path) -> list[Path]:
 
 
 def volume_files(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if suffix_of(path) and not path.is_dir()]
+    """The volume files and pictures in a folder."""
+    return readable(path for path in entries(folder) if suffix_of(path) and not path.is_dir())
 
 
-@dataclass(frozen=True)
-class Stored:
-    """What a file holds, before anything is repaired."""
-
-    array: np.ndarray
-    affine: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape[1:]
+def readable(files: Iterable[Path]) -> list[Path]:
+    """The volume files and pictures among `files`, without overlays. A picture that is named like a volume is one."""
+    files = [path for path in files if suffix_of(path) and not path.name.lower().endswith(OVERLAY)]
+    volumes = {(path.parent, stem_of(path)) for path in files if not is_picture(path)}
+    return [path for path in files if not is_picture(path) or (path.parent, stem_of(path)) not in volumes]
 
 
-def read_volume(path: Path) -> Stored:
-    """A file's voxels and geometry. Whatever it has beyond three axes becomes channels."""
-    if not (suffix := suffix_of(path)):
-        raise DataError(f"{path}: not a .nii, .nii.gz, .nrrd or .mha file. Convert it to one of these.")
-    array, affine = (nifti.read if is_nifti(path) else metaimage.read if suffix == ".mha" else nrrd.read)(path)
-    check_affine(path, affine)
-    if array.dtype.kind not in "iuf":
-        raise DataError(f"{path}: holds colour or complex voxels. Export it with one real number for each voxel.")
-    if array.ndim < 3 or sum(n > 1 for n in array.shape[3:]) > 1:
-        raise DataError(f"{path}: has {sized(array.shape)} voxels, which is no volume. Export one 3-D scan.")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Stored(np.moveaxis(array.reshape(*array.shape[:3], -1, order="F"), -1, 0), affine)
-
-
-@dataclass(frozen=True)
-class FileScan:
-    """One file with all of a scan's channels, or one file for each."""
-
-    files: tuple[Path, ...]
-    modality: str | None = None
-    channels: int | None = None
-    """How many its data set declares."""
-
-    def load(self) -> Volume:
-        image = stack_channels([self._read(path) for path in self.files], self.files, self.modality)
-        self._check_channels(len(image.array))
-        return image
-
-    def _read(self, path: Path) -> Volume:
-        stored = read_volume(path)
-        array = finite(path, stored.array, self.modality)
-        return Volume(
-            array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array, stored.affine, self.modality
-        )
-
-    def _check_channels(self, found: int) -> None:
-        path, remedy = self.files[0], "If it is a time series, export the one time point to segment."
-        if self.channels is not None and found != self.channels:
-            raise DataError(f"{path}: holds {found} volume(s), and its data set declares {self.channels}. {remedy}")
-        if self.channels is None and found > len(self.files):
-            if found > MAX_UNDECLARED_CHANNELS:
-                raise DataError(f"{path}: holds {found} volumes, too many for channels. {remedy}")
-            notice(f"{path}: its {found} volumes are read as channels. {remedy}")
+def by_stem(files: Iterable[Path]) -> dict[str, list[Path]]:
+    groups: dict[str, list[Path]] = {}
+    for path in files:
+        groups.setdefault(stem_of(path), []).append(path)
+    return groups

@@ -1,6 +1,7 @@
 """NRRD files, and 3D Slicer's segmentations in them."""
 
 import gzip
+import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from medcss.errors import DataError
 from medcss.io.atomic import atomic_path
 from medcss.io.checksum import stamp_of_voxels
+from medcss.io.formats.stored import Stored, data_file, read_voxels, require_data_file, unpacked
 from medcss.io.grid import LPS, affine_of, mm_per_unit
 from medcss.io.guards import check_stored, reading
 from medcss.io.names import fold
@@ -38,31 +40,90 @@ class Segment:
     """False if Slicer's status says that nobody has worked on it. It says so of imported segments too."""
 
 
+def _is_detached(path: Path) -> bool:
+    return path.suffix.lower() == ".nhdr"
+
+
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     """The fields, and where the voxels start."""
     with path.open("rb") as file:
         block = file.read(MAX_HEADER_BYTES)
+    if _is_detached(path) and len(block) < MAX_HEADER_BYTES:
+        block += b"\n\n"  # It needs no blank line at its end.
     if not (end := re.search(rb"\r?\n\r?\n", block)):
         raise ValueError("the header has no end")
     # Given text, pynrrd keeps the accents that it drops from bytes.
     return nrrd.read_header(iter(re.split(r"\r?\n", block[: end.start()].decode(errors="replace")))), end.end()
 
 
-def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels as (i, j, k, ...) and their affine."""
-    with reading(path, "NRRD"), path.open("rb") as file:
+def read(path: Path) -> Stored:
+    with reading(path, "NRRD"):
         header, start = _read_header(path)
-        if header["encoding"] not in ("raw", "gzip", "gz") or {"data file", "datafile"} & set(header):
-            raise DataError(f"{path}: only raw or gzip voxels in the file itself are read. Save it again that way.")
-        check_stored(path, header["sizes"].tolist(), 1, deflated=header["encoding"] != "raw")
-        to_ras = TO_RAS.get(header.get("space", "").lower())
-        if to_ras is None or not {"space directions", "space origin"} <= set(header):
-            raise DataError(f"{path}: does not say how it lies in the patient. Export it with its geometry.")
-        spatial = np.flatnonzero(~np.isnan(header["space directions"]).all(axis=1))
-        scale = [mm_per_unit(path, unit) for unit in header.get("space units") or ["mm"] * 3]
-        affine = to_ras @ np.diag([*scale, 1]) @ affine_of(header["space directions"][spatial], header["space origin"])
-        file.seek(start)
-        return np.moveaxis(nrrd.read_data(header, file, str(path)), spatial, (0, 1, 2)), affine
+        if header["encoding"] not in ("raw", "gzip", "gz"):
+            raise DataError(
+                f"{path}: its voxels are encoded as {header['encoding']:.20}. Save it again as raw or gzip."
+            )
+        spatial = _spatial_axes(header)
+        affine = _affine(path, header, spatial)
+        if data := _data_file(path, header):
+            require_data_file(path, data)
+    with reading(data or path, "NRRD"):
+        array = np.moveaxis(_read_voxels(data or path, 0 if data else start, header), spatial, range(len(spatial)))
+    rgb = "RGB-color" in header.get("kinds", ())
+    return Stored.of(path, array if len(spatial) > 2 else np.expand_dims(array, 2), affine, rgb=rgb)
+
+
+def data_files(path: Path) -> list[Path]:
+    with reading(path, "NRRD"):
+        data = _data_file(path, _read_header(path)[0])
+    return [data] if data else []
+
+
+def _data_file(path: Path, header: dict[str, Any]) -> Path | None:
+    written = header.get("data file", header.get("datafile"))
+    if written and not _is_detached(path):
+        raise DataError(f"{path}: is only a header, whose voxels are in another file. End its name with .nhdr.")
+    return data_file(path, written) if written else None
+
+
+def _read_voxels(path: Path, start: int, header: dict[str, Any]) -> np.ndarray:
+    """pynrrd would unpack the whole stream, whatever the header's sizes, so it only names the type."""
+    one_voxel = {key: header[key] for key in ("type", "endian") if key in header}
+    one_voxel |= {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
+    shape, dtype = header["sizes"].tolist(), nrrd.read_data(one_voxel, io.BytesIO(bytes(8))).dtype
+    deflated = header["encoding"] != "raw"
+    check_stored(path, shape, dtype.itemsize, deflated=deflated)
+    with path.open("rb") as raw:
+        raw.seek(start)
+        for _ in range(min(header.get("line skip", header.get("lineskip", 0)), MAX_HEADER_BYTES)):
+            raw.readline()
+        with unpacked(raw, deflated=deflated) as file:
+            skip = header.get("byte skip", header.get("byteskip", 0))
+            if skip < 0:  # The voxels are the last bytes of the file.
+                file.seek(-int(np.prod(shape)) * dtype.itemsize, io.SEEK_END)
+            elif skip:
+                file.seek(skip, io.SEEK_CUR)
+            return read_voxels(file, shape, dtype)
+
+
+def _spatial_axes(header: dict[str, Any]) -> list[int]:
+    if "space directions" in header:
+        return np.flatnonzero(~np.isnan(header["space directions"]).all(axis=1)).tolist()[:3]
+    kinds = header.get("kinds", ["domain"] * header["dimension"])
+    return [axis for axis, kind in enumerate(kinds) if kind in ("domain", "space")][:3]
+
+
+def _affine(path: Path, header: dict[str, Any], spatial: list[int]) -> np.ndarray | None:
+    """A 2-D file names no space, and is taken as ITK takes it."""
+    to_ras = TO_RAS.get(header.get("space", "").lower(), LPS if len(spatial) == 2 else None)
+    if len(spatial) == 2 and "spacings" in header:
+        header = {"space directions": np.diag(np.nan_to_num(header["spacings"]))[:, spatial]} | header
+    if to_ras is None or "space directions" not in header or (len(spatial) > 2 and "space origin" not in header):
+        return None
+    axes = header["space directions"][spatial, :3]
+    origin = header.get("space origin", np.zeros(axes.shape[1]))[:3]
+    scale = np.array([mm_per_unit(path, unit) for unit in header.get("space units", [])[:3] or ["mm"]])
+    return to_ras @ affine_of(axes * scale, origin * scale)
 
 
 def read_segments(path: Path) -> list[Segment]:
@@ -86,7 +147,7 @@ def is_unreviewed(path: Path) -> bool:
     """Whether the file holds a result of medcss, with the voxels and names that it was written with."""
     with reading(path, "NRRD"):
         stamp = _read_header(path)[0].get(STAMP_KEY)
-    return stamp is not None and stamp == _stamp(read(path)[0], read_segments(path))
+    return stamp is not None and stamp == _stamp(np.moveaxis(read(path).array, 0, -1), read_segments(path))
 
 
 def _stamp(array: np.ndarray, segments: Sequence[Segment]) -> str:
@@ -94,7 +155,13 @@ def _stamp(array: np.ndarray, segments: Sequence[Segment]) -> str:
 
 
 def write(path: Path, segmentation: Segmentation, styles: Mapping[str, Style]) -> None:
-    """Write a .seg.nrrd. Structures that overlap go on separate layers, so that each stays whole."""
+    content = encode(segmentation, styles)
+    with atomic_path(path) as draft:
+        draft.write_bytes(content)
+
+
+def encode(segmentation: Segmentation, styles: Mapping[str, Style]) -> bytes:
+    """The content of a .seg.nrrd. Structures that overlap go on separate layers, so that each stays whole."""
     layers = [np.zeros(segmentation.image.shape, segmentation.label_map.dtype, order="F")]
     fields: dict[str, object] = {}
     segments = []
@@ -108,9 +175,8 @@ def write(path: Path, segmentation: Segmentation, styles: Mapping[str, Style]) -
     fields[STAMP_KEY] = _stamp(array if len(layers) == 1 else np.moveaxis(array, 0, -1), segments)
     # The header is written here because pynrrd writes only ASCII, and Slicer's names are UTF-8.
     lines = [*_geometry(array, LPS @ segmentation.image.affine), *(f"{key}:={text}" for key, text in fields.items())]
-    with atomic_path(path) as draft:
-        voxels = gzip.compress(np.ascontiguousarray(array.T, array.dtype.newbyteorder("<")).data, 1, mtime=0)
-        draft.write_bytes("\n".join([*lines, "", ""]).encode() + voxels)
+    voxels = gzip.compress(np.ascontiguousarray(array.T, array.dtype.newbyteorder("<")).data, 1, mtime=0)
+    return "\n".join([*lines, "", ""]).encode() + voxels
 
 
 def _paint(layers: list[np.ndarray], mask: Mask, value: int) -> int:

@@ -22,8 +22,9 @@ from pydantic import (
 
 from medcss.errors import DataError
 from medcss.io.case import Annotation, Case, Lost, Scan, Unreadable, mention_unused
-from medcss.io.formats.files import FileScan, by_stem, stem_of, volume_files
+from medcss.io.formats.files import by_stem, stem_of, volume_files
 from medcss.io.formats.label_files import MAX_VALUE, LabelMap, slicer_segments, with_values
+from medcss.io.formats.scan import FileScan
 from medcss.io.formats.segments import drawn_values, has_default_names, with_table_names
 from medcss.io.guards import reading
 from medcss.io.names import ValueTable, fold, listed

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from medcss.io.case import Annotation, Case, Unreadable, mention_unused
-from medcss.io.formats.files import FileScan, by_stem, entries, stem_of, volume_files
+from medcss.io.formats.files import by_stem, entries, stem_of, volume_files
 from medcss.io.formats.label_files import MaskFile
+from medcss.io.formats.scan import FileScan
 from medcss.io.layouts.datalist import Legend, by_case, modality_of, read_datalist
 from medcss.io.names import ValueTable
 

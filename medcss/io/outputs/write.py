@@ -3,63 +3,97 @@
 import csv
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 import numpy as np
 
 from medcss.errors import ConfigError, DataError
 from medcss.io.atomic import atomic_path
 from medcss.io.case import Case
-from medcss.io.formats import nifti, nrrd
-from medcss.io.formats.files import FileScan, is_nifti
+from medcss.io.formats import nifti, nrrd, picture
+from medcss.io.formats.files import is_nifti, is_picture, suffix_of
+from medcss.io.formats.scan import FileScan
 from medcss.io.guards import notice, reading
 from medcss.io.names import file_names
 from medcss.io.overlap import label_map
 from medcss.io.style import Style
 from medcss.io.volume import Segmentation
 
-Format = Literal["nifti", "nrrd", "seg", "rtstruct"]
-SUFFIXES = {"nifti": ".nii.gz", "nrrd": ".seg.nrrd", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
+Format = Literal["auto", "nifti", "nrrd", "png", "seg", "rtstruct"]
+"""With "auto", a picture's mask is a picture, and every other mask is NIfTI."""
+SUFFIXES = {"nifti": ".nii.gz", "nrrd": ".seg.nrrd", "png": ".png", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def output_paths(
-    case: Case, structures: Iterable[str], folder: Path, *, format: Format = "nifti", separate: bool = False
+    case: Case, structures: Iterable[str], folder: Path, *, format: Format = "auto", separate: bool = False
 ) -> list[Path]:
     """The files that a case's result goes to. Call it before predicting, to refuse early what cannot be written."""
-    if format not in SUFFIXES:
-        raise ConfigError(f"there is no format '{format}'. Choose from: {', '.join(SUFFIXES)}.")
-    if separate and format != "nifti":
-        raise ConfigError(f"--separate is for NIfTI, since {format} keeps each structure whole anyway. Leave it out.")
+    if format not in get_args(Format):
+        raise ConfigError(f"there is no format '{format}'. Choose from: {', '.join(get_args(Format))}.")
+    if separate and format in ("nrrd", "seg", "rtstruct"):
+        raise ConfigError(
+            f"--separate is for NIfTI and PNG, since {format} keeps each structure whole anyway. Leave it out."
+        )
     if format in ("seg", "rtstruct") and isinstance(case.scan, FileScan):
         raise DataError(
             f"{case.scan.files[0]}: not DICOM, so a {format.upper()} would have no slices to refer to. "
             "Predict from the DICOM series, or choose --format nifti or nrrd."
         )
     stems = [Path(case.name, name) for name in file_names(structures)] if separate else [Path(case.name)]
-    return [folder / f"{stem}{SUFFIXES[format]}" for stem in stems]
+    return [folder / f"{stem}{_suffix(case, format)}" for stem in stems]
+
+
+def _suffix(case: Case, format: Format) -> str:
+    source = case.scan.files[0]
+    if format != "auto":
+        return SUFFIXES[format]
+    if not (isinstance(case.scan, FileScan) and is_picture(source)):
+        return SUFFIXES["nifti"]
+    return suffix_of(source) if suffix_of(source).startswith(".tif") else SUFFIXES["png"]  # JPEG would blur values.
 
 
 def write_segmentation(
-    segmentation: Segmentation,
+    segmentation: Segmentation | Sequence[Segmentation],
     case: Case,
     folder: Path,
     *,
-    format: Format = "nifti",
+    format: Format = "auto",
     separate: bool = False,
     styles: Mapping[str, Style] = {},
 ) -> list[Path]:
-    """Write `folder/<case>.<suffix>` or, with `separate`, `folder/<case>/<structure>.nii.gz`."""
-    paths = output_paths(case, segmentation.masks, folder, format=format, separate=separate)
-    if format == "nifti":
-        masks = (label_map({name: mask}, {name: 1}, mask.shape) for name, mask in segmentation.masks.items())
-        for path, array in zip(paths, masks if separate else [segmentation.label_map], strict=True):
-            write_nifti(path, array, segmentation.image.affine, case, unreviewed=True)
-    elif format == "nrrd":
-        nrrd.write(paths[0], segmentation, styles)
+    """Write `folder/<case>.<suffix>` or, with `separate`, `folder/<case>/<structure>.<suffix>`.
+
+    A sequence holds the frames of a cine, which become the fourth axis of a NIfTI file.
+    """
+    frames = [segmentation] if isinstance(segmentation, Segmentation) else segmentation
+    first = frames[0]
+    paths = output_paths(case, first.masks, folder, format=format, separate=separate)
+    if len(frames) > 1 and not is_nifti(paths[0]):
+        raise DataError(f"{case.name}: is a cine, whose masks only NIfTI can hold. Choose --format nifti.")
+    if is_picture(paths[0]) and not first.image.is_2d:
+        raise DataError(f"{case.name}: is a 3-D scan, and a PNG holds one slice. Choose --format nifti or nrrd.")
+    if format == "nrrd":
+        nrrd.write(paths[0], first, styles)
+    elif format in ("seg", "rtstruct"):
+        _write_dicom(paths[0], first, case, format, styles)
     else:
-        _write_dicom(paths[0], segmentation, case, format, styles)
+        for path, name in zip(paths, first.masks if separate else [None], strict=True):
+            array = _label_maps(frames, name)
+            if is_picture(path):
+                picture.write(path, array, unreviewed=True)
+            else:
+                write_nifti(path, array, first.image.affine, case, unreviewed=True)
     return paths
+
+
+def _label_maps(frames: Sequence[Segmentation], name: str | None) -> np.ndarray:
+    """Of all structures or of one, as (i, j, k) or, for several frames, (i, j, k, frame)."""
+    arrays = [
+        frame.label_map if name is None else label_map({name: frame.masks[name]}, {name: 1}, frame.image.shape)
+        for frame in frames
+    ]
+    return arrays[0] if len(arrays) == 1 else np.stack([array.T for array in arrays]).T
 
 
 def _write_dicom(
