@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal
+
+from medcss.io.volume import Volume
 
 ChannelName = Literal["CT", "PT", "T1", "T1c", "T2", "FLAIR", "STIR", "PD", "DWI", "ADC", "SWI"]
 """In the order in which series are stacked. Steps store these, so they are never text from a file."""
@@ -48,7 +51,33 @@ def channel_names(declared: Iterable[str]) -> tuple[ChannelName, ...]:
     return names if len(names) == len(found) > 1 else ()
 
 
-def modality_of_channels(names: Iterable[str]) -> str | None:
+def for_step(image: Volume, names: Sequence[str], count: int) -> Volume:
+    """The channels of a scan that a step takes, in its order, or else the scan as it is.
+
+    `names` and `count` are the step's. A step of one channel takes the series on whose grid the others were brought.
+    """
+    if names and set(names) <= set(image.channel_names) and tuple(names) != image.channel_names:
+        indices = [image.channel_names.index(name) for name in names]
+    elif count == 1 and image.own_channel is not None and image.channel_names:
+        indices = [image.own_channel]
+    else:
+        return image
+    taken = tuple(image.channel_names[index] for index in indices)
+    array = image.array[indices] if len(indices) > 1 else image.array[indices[0]][None]
+    return replace(image, array=array, modality=_modality(taken), channel_names=taken, own_channel=None)
+
+
+def missing_channels(image: Volume, names: Sequence[str]) -> str | None:
+    """Why a step that takes the channels `names` cannot read a scan, if it lacks some. Unnamed ones go by number."""
+    if not names or set(names) <= set(image.channel_names):
+        return None
+    if not image.channel_names and len(image.array) == len(names):
+        return None
+    has = " and ".join(image.channel_names) or f"{len(image.array)} channel(s)"
+    return f"it takes {' and '.join(names)} together, in one frame of reference, and the scan has {has}"
+
+
+def _modality(names: Iterable[str]) -> str | None:
     """The DICOM code that these channels share, if they share one."""
     modalities = {name if name in ("CT", "PT") else "MR" for name in names}
     return modalities.pop() if len(modalities) == 1 else None

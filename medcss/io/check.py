@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import median, mode
 
 from medcss.errors import DataError
 from medcss.io.ahead import read_ahead
@@ -12,8 +12,9 @@ from medcss.io.dataset import Case, Dataset, files_behind, read_dataset
 from medcss.io.guards import notice
 from medcss.io.hounsfield import Units
 from medcss.io.names import listed
+from medcss.io.spelling import Spelling, config_lines, find_spellings
 from medcss.io.style import Style
-from medcss.io.volume import Labels, Volume
+from medcss.io.volume import Labels, SizeUnit, Volume
 
 Visitor = Callable[[Case, Volume, Labels], None]
 
@@ -26,11 +27,17 @@ class CaseFacts:
     modality: str | None
     channels: int
     shape: tuple[int, ...]
-    spacing_mm: tuple[float, ...]
+    spacing_mm: tuple[float, ...] | None
+    """Two numbers for a 2-D image, and None if the pixel size is unknown."""
     volumes_ml: Mapping[str, float]
-    """Of the structures that are annotated in this case."""
+    """The same as `sizes` if those are in ml, and else empty."""
     sparse: tuple[str, ...]
     """Those that were drawn on only some slices. Their volumes are of those slices."""
+    sizes: Mapping[str, float]
+    """Of the structures that are annotated in this case."""
+    size_unit: SizeUnit
+    channel_names: tuple[str, ...]
+    """Empty unless there are several channels, and each is of a known kind."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,15 @@ class StructureFacts:
     name: str
     annotated: int
     empty: int
-    """Cases in which it is annotated as absent. The volumes are of the others."""
-    smallest_ml: float
-    median_ml: float
-    largest_ml: float
+    """Cases in which it is annotated as absent. The sizes are of the others."""
+    smallest_ml: float | None
+    median_ml: float | None
+    largest_ml: float | None
+    smallest: float
+    median: float
+    largest: float
+    size_unit: SizeUnit
+    """That of most cases. The three sizes are of those, and are repeated as `_ml` if it is ml."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,10 @@ class CheckReport:
     cases: tuple[CaseFacts, ...]
     """Those that could be read."""
     problems: tuple[str, ...]
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The ROIs that were left out as no anatomy, and why."""
+    spellings: tuple[Spelling, ...] = ()
+    """Names that look like spellings of one structure."""
 
     def raise_problems(self) -> None:
         if len(self.problems) > 1:
@@ -67,15 +83,49 @@ def check(
     sheet: Path | None = None,
     reviewed: bool = False,
     overwrite: bool = False,
+    channels: Sequence[str] = (),
 ) -> CheckReport:
-    """Check the data set at `path`. `sheet` names a PNG to draw, with one tile for each case.
+    """Load every case of a data set, and report on its cases, its structures and its problems.
 
-    `reviewed` is as in `read_dataset`. `overwrite` allows replacing a file at `sheet` that medcss did not write, or
-    that was changed since.
+    Args:
+        path: A data set's folder, a datalist, or a DICOM export.
+        structures: Only these, as in "liver,spleen", or "liver=1,spleen=2" for label maps without names.
+        styles: The config's aliases and colours.
+        sheet: A PNG to draw, with one tile for each case.
+        reviewed: Also take medcss's own labels, as in `read_dataset`.
+        overwrite: Allow replacing a file at `sheet` that medcss did not write, or that was changed since.
+        channels: The DICOM series to join, such as ("CT", "PT"). By default, those that every labelled case has.
+
+    Raises:
+        DataError: If `path` holds no data set. The faults of single cases are listed under `problems`.
+
+    Example:
+        >>> from medcss.phantom import write_cohort
+        >>> report = check(write_cohort("scans/cohort.json", range(2)), "liver")
+        >>> report.patients, report.structures[0].name, report.problems
+        (2, 'liver', ())
     """
-    dataset = read_dataset(path, structures, styles=styles, reviewed=reviewed)
-    if sheet is None:
-        return check_dataset(dataset)
+    dataset = read_dataset(
+        path, structures, styles=styles, reviewed=reviewed, channels=[channels] if channels else None
+    )
+    spellings = _mention_spellings(dataset, styles)
+    report = _check_with_sheet(path, dataset, styles, sheet, overwrite) if sheet else check_dataset(dataset)
+    return replace(report, spellings=spellings)
+
+
+def _mention_spellings(dataset: Dataset, styles: Mapping[str, Style]) -> tuple[Spelling, ...]:
+    found = find_spellings(dataset.names_by_case, styles)
+    spellings = [own for own in found if not dataset.named or {own.name, *own.aliases} & set(dataset.structures)]
+    if spellings:
+        groups = "; ".join(listed(f"'{name}'" for name in (own.name, *own.aliases)) for own in spellings)
+        lines = config_lines(spellings, styles)
+        notice(f"these look like spellings of one structure: {groups}. To join them, put in the config:\n{lines}")
+    return tuple(spellings)
+
+
+def _check_with_sheet(
+    path: str | Path, dataset: Dataset, styles: Mapping[str, Style], sheet: Path, overwrite: bool
+) -> CheckReport:
     from medcss.io.outputs.folder import OutputFile, origin_from
     from medcss.pictures.overlay import Sheet
 
@@ -112,34 +162,55 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
             visit(case, image, labels)
     structures = tuple(_summarise(name, facts) for name in dataset.structures)
     problems += list(_mixtures(facts)) or _mixed_units(facts, units)
-    problems += [
-        f"'{structure.name}' has no labelled voxel in any case. Check its value, or leave it out of --structures."
-        for structure in structures
-        if structure.name not in unread and structure.empty == structure.annotated
-    ]
-    return CheckReport(structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)))
+    empty = [f"'{own.name}'" for own in structures if own.name not in unread and own.empty == own.annotated]
+    if dataset.named or len(empty) == len(structures):
+        remedy = "Check its value, or leave it out of --structures."
+        problems += [f"{name} has no labelled voxel in any case. {remedy}" for name in empty]
+    elif empty:
+        notice(f"empty in every case, so there is nothing to learn of {listed(empty)}")
+    return CheckReport(structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)), dataset.left_out)
 
 
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:
-    volumes = {name: mask.voxels * image.voxel_ml for name, mask in labels.masks.items()}
-    spacing = tuple(image.spacing.round(4).tolist())
-    sparse = tuple(labels.skipped)
-    return CaseFacts(case.name, patient, image.modality, len(image.array), image.shape, spacing, volumes, sparse)
+    sizes = {name: mask.voxels * image.voxel_size for name, mask in labels.masks.items()}
+    spacing = tuple(image.spacing[: 2 if image.is_2d else 3].round(4).tolist())
+    return CaseFacts(
+        name=case.name,
+        patient=patient,
+        modality=image.modality,
+        channels=len(image.array),
+        shape=image.shape,
+        spacing_mm=spacing if image.has_spacing else None,
+        volumes_ml=sizes if image.size_unit == "ml" else {},
+        sparse=tuple(labels.skipped),
+        sizes=sizes,
+        size_unit=image.size_unit,
+        channel_names=image.channel_names,
+    )
 
 
 def _summarise(name: str, facts: Sequence[CaseFacts]) -> StructureFacts:
-    volumes = [case.volumes_ml[name] for case in facts if name in case.volumes_ml]
-    present = [ml for ml in volumes if ml] or [0.0]
-    return StructureFacts(name, len(volumes), volumes.count(0), min(present), median(present), max(present))
+    annotated = [case for case in facts if name in case.sizes]
+    unit: SizeUnit = mode(case.size_unit for case in annotated) if annotated else "ml"
+    present = [case.sizes[name] for case in annotated if case.sizes[name] and case.size_unit == unit] or [0.0]
+    sizes = (min(present), median(present), max(present))
+    empty = sum(not case.sizes[name] for case in annotated)
+    smallest_ml, median_ml, largest_ml = (size if unit == "ml" else None for size in sizes)
+    return StructureFacts(name, len(annotated), empty, smallest_ml, median_ml, largest_ml, *sizes, unit)
 
 
 def _mixtures(facts: Sequence[CaseFacts]) -> Iterator[str]:
     """One step learns from one kind of scan."""
-    kinds = {case.name: f"{case.channels}-channel {case.modality or 'scans'}" for case in facts}
+    kinds = {case.name: _kind(case) for case in facts}
     counts = Counter(kinds.values()).most_common()
     for kind, _ in counts[1:]:
         odd = listed(name for name in kinds if kinds[name] == kind)
         yield f"{odd}: {kind}, among {counts[0][1]} of {counts[0][0]}. Give each kind a data set of its own."
+
+
+def _kind(case: CaseFacts) -> str:
+    what = "+".join(case.channel_names) or case.modality or "scans"
+    return f"{case.channels}-channel {what}" + (" in 2-D" if case.shape[2] == 1 else "")
 
 
 def _mixed_units(facts: Sequence[CaseFacts], units: Mapping[str, Units]) -> Iterator[str]:

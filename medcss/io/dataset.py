@@ -1,12 +1,13 @@
 """From a path that a user gives to cases, whatever the layout."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from medcss.errors import DataError
 from medcss.io.case import Case
 from medcss.io.case_names import with_distinct_names
+from medcss.io.channel_names import ChannelSets
 from medcss.io.formats.files import entries, suffix_of
 from medcss.io.formats.label_files import SlicerSegments
 from medcss.io.guards import notice
@@ -14,7 +15,7 @@ from medcss.io.layouts.datalist import datalist_cases
 from medcss.io.layouts.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.names import Selection, Spellings, ValueTable, listed
 from medcss.io.review import without_unreviewed
-from medcss.io.style import Style
+from medcss.io.style import Appearance, Style
 from medcss.io.walk import walk
 
 __all__ = ["Case", "Dataset", "files_behind", "find_scans", "read_dataset"]
@@ -25,6 +26,14 @@ class Dataset:
     cases: tuple[Case, ...]
     structures: tuple[str, ...]
     """Those that were selected, in the user's order, or else all."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The ROIs that were left out as no anatomy, and why."""
+    appearances: Mapping[str, Appearance] = field(default_factory=dict)
+    """Colours and ROI types, as the files of labels give them."""
+    names_by_case: Sequence[frozenset[str]] = ()
+    """The structures of each scan, with those that were not selected, or were left out."""
+    named: bool = False
+    """Whether the user named the structures."""
 
 
 def read_dataset(
@@ -34,24 +43,37 @@ def read_dataset(
     styles: Mapping[str, Style] = {},
     known: Sequence[str] = (),
     reviewed: bool = False,
+    channels: ChannelSets | None = None,
 ) -> Dataset:
     """The cases at `path` in which any of `structures` is annotated. No scan's voxels are read.
 
     A name that matches one in `known` or in `styles`, after folding or through an alias, takes that spelling.
     Labels that medcss drew, and that nobody has changed or approved since, are left out. `reviewed` takes them too:
     it says that a person has checked them, and found nothing to change.
+    `channels` are the sets of DICOM series to join, such as `[("CT", "PT")]`. By default they are those that every
+    labelled case has.
     """
+    from medcss.io.dicom.curation import curate
+
     selection = Selection.parse(structures)
-    cases = _discover(Path(path), selection.values, all_scans=False)
+    found = _discover(Path(path), selection.values, all_scans=False)
     spell = Spellings(styles, known)
-    if not reviewed:
-        cases = without_unreviewed(Path(path), cases, tuple(map(spell, selection.names)), spell)
-    return select(Path(path), cases, selection, spell)
+    wanted = tuple(map(spell, selection.names))
+    cases = found if reviewed else without_unreviewed(Path(path), found, wanted, spell)
+    curated = curate(Path(path), cases, wanted, spell, found=found, kept=[*known, *styles], channels=channels)
+    dataset = select(Path(path), curated.cases, selection, spell)
+    return replace(dataset, left_out=curated.left_out, appearances=curated.appearances, names_by_case=curated.names)
 
 
-def find_scans(path: str | Path) -> tuple[Case, ...]:
-    """Every scan at `path`: a file, a folder of files, a DICOM export, a data set or a datalist."""
-    return _discover(Path(path), {}, all_scans=True)
+def find_scans(path: str | Path, *, channels: ChannelSets = (), append: bool = False) -> tuple[Case, ...]:
+    """Every scan at `path`: a file, a folder of files, a DICOM export, a data set or a datalist.
+
+    `channels` are the sets of DICOM series that steps take together. With `append`, an RTSTRUCT that is written for a
+    scan extends the one that it has at `path`.
+    """
+    from medcss.io.dicom.curation import for_prediction
+
+    return for_prediction(Path(path), _discover(Path(path), {}, all_scans=True), channels, append=append)
 
 
 def files_behind(path: str | Path, cases: Sequence[Case]) -> list[Path]:
@@ -79,7 +101,7 @@ def select(where: Path, cases: Sequence[Case], selection: Selection, spell: Spel
     useful = tuple(case for case in cases if case.unreadable or case.annotated.intersection(wanted))
     if len(useful) < len(cases):
         notice(f"{where}: {len(cases) - len(useful)} of {len(cases)} scans have none of these structures; left out")
-    return Dataset(useful, wanted)
+    return Dataset(useful, wanted, named=bool(selection.names))
 
 
 def _why_no_structures(where: Path, cases: Sequence[Case]) -> str:

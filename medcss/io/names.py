@@ -28,14 +28,21 @@ def _spaced(name: str) -> str:
     return re.sub(r"[\s_.\-]+", " ", unicodedata.normalize("NFKC", name).casefold())
 
 
+def words_of(name: str) -> list[str]:
+    """A name's words and numbers in lower case, also from TG-263's camel case: `OpticNrv_L` is optic, nrv and l."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
+
+
+def side_and_words(name: str) -> tuple[frozenset[str], list[str]]:
+    """The sides that a name gives, as "left" or "right", and its other words. The L of `L4` is no side."""
+    words = words_of(re.sub(r"(?<![A-Za-z])[Ll](?=\d)", "lumbar", name))
+    return frozenset(SIDES[word] for word in words if word in SIDES), [word for word in words if word not in SIDES]
+
+
 def mirrored(first: str, second: str) -> bool:
     """Whether two names differ in their side alone, as `left_kidney` and `Kidney_R` do."""
-
-    def parts(name: str) -> tuple[set[str], list[str]]:
-        words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
-        return {SIDES[word] for word in words if word in SIDES}, [word for word in words if word not in SIDES]
-
-    (sides, words), (other_sides, other_words) = parts(first), parts(second)
+    (sides, words), (other_sides, other_words) = side_and_words(first), side_and_words(second)
     return words == other_words and len(sides) == len(other_sides) == 1 and sides != other_sides
 
 

@@ -1,6 +1,6 @@
 """Single planes of DICOM files: where each lies, and how it is stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,14 @@ from medcss.io.guards import check_size
 DEFER_BYTES = 1024
 UNDEFINED_LENGTH = 0xFFFFFFFF
 COSINE_TOLERANCE = 0.01
+MAX_SPARE_BYTES = 4096
+"""Some writers pad the pixels to a block. More than that means that the header gives a wrong size."""
+PLANE = {
+    "ImagePositionPatient": ("PlanePositionSequence", 3),
+    "ImageOrientationPatient": ("PlaneOrientationSequence", 6),
+    "PixelSpacing": ("PixelMeasuresSequence", 2),
+}
+"""What places a frame: each tag's macro, and its number of values."""
 PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
 VARIANTS = {
     # What tells apart two frames at one position: (the classic tag), (the enhanced macro and its tag).
@@ -33,6 +41,9 @@ VARIANTS = {
     "acquisition": (("AcquisitionNumber",), ("FrameContentSequence", "FrameAcquisitionNumber")),
     "phase": (("TriggerTime",), ("CardiacSynchronizationSequence", "NominalCardiacTriggerDelayTime")),
 }
+
+Reference = tuple[str, int]
+"""An image's SOPInstanceUID, and a frame's number from 1, or 0 for the whole image."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class Frame:
     index: int
     """Among the frames of its file."""
     uid: str
+    series_uid: str
     number: int | None
     shape: tuple[int, int]
     """Columns and rows."""
@@ -68,6 +80,8 @@ class Frame:
     thickness: float | None
     variant: Mapping[str, tuple[str, ...]]
     """Its echo, time point and so on, by the keys of `VARIANTS`."""
+    acquired: tuple[str, str]
+    """Its AcquisitionDate and AcquisitionTime."""
 
 
 def open_dataset(path: Path) -> Dataset:
@@ -121,22 +135,57 @@ def macro(dataset: Dataset, index: int, name: str) -> Dataset:
     return dataset
 
 
-def read_frames(path: Path, dataset: Dataset) -> list[Frame]:
+def nested(items: Iterable[Dataset], *sequences: str) -> list[Dataset]:
+    """The items at the end of a path of sequences, which are named without their suffix `Sequence`."""
+    for name in sequences:
+        items = [inner for item in items for inner in item.get(f"{name}Sequence") or ()]
+    return list(items)
+
+
+def references(items: Iterable[Dataset]) -> frozenset[Reference]:
+    """The images, or frames of images, that these items name."""
+    return frozenset(
+        (uid, int(number))
+        for item in items
+        if (uid := raw(item, "ReferencedSOPInstanceUID"))
+        for number in numbers(item, "ReferencedFrameNumber").tolist() or [0]
+    )
+
+
+def is_placed(dataset: Dataset) -> bool:
+    """Whether a file says where each of its frames lies in the patient."""
+    if int(raw(dataset, "NumberOfFrames") or 1) > 1 and not _has(dataset, "PerFrameFunctionalGroupsSequence"):
+        return False
+    return all(raw(macro(dataset, 0, name), keyword) for keyword, (name, _) in PLANE.items())
+
+
+def pixel_shape(path: Path, dataset: Dataset) -> tuple[tuple[int, int], int]:
+    """The columns and rows of a file's frames, and their number."""
+    if not (dataset.get("Rows") and dataset.get("Columns")):
+        raise DataError(f"{path}: a DICOM header with no pixels. Export the images themselves.")
     shape, count = (dataset.Columns, dataset.Rows), int(raw(dataset, "NumberOfFrames") or 1)
     check_size(path, (*shape, count))
+    if not _has(dataset, "PixelData") and not _has(dataset, "FloatPixelData"):
+        raise EOFError("the pixels are missing")
+    return shape, count
+
+
+def read_frames(path: Path, dataset: Dataset) -> list[Frame]:
+    shape, count = pixel_shape(path, dataset)
     if count > 1 and len(dataset.get("PerFrameFunctionalGroupsSequence", ())) != count:
         raise DataError(f"{path}: does not say where each of its {count} frames lies. Export it as single slices.")
-    storage, padding = _storage(dataset, shape[0] * shape[1] * count), _padding(dataset)
+    storage, padding = _storage(dataset, shape[0] * shape[1], count), _padding(dataset)
     uid, number = raw(dataset, "SOPInstanceUID"), raw(dataset, "InstanceNumber")
 
     def frame(index: int) -> Frame:
-        position, axes = _plane(path, dataset, index)
+        position, axes = plane_of(path, dataset, index)
         rescale = macro(dataset, index, "PixelValueTransformationSequence")
         slope, intercept = _rescale(path, rescale)
         return Frame(
             path=path,
             index=index,
             uid=uid,
+            series_uid=raw(dataset, "SeriesInstanceUID"),
             number=index if count > 1 else int(number) if number.isdecimal() else None,
             shape=shape,
             position=position,
@@ -148,21 +197,25 @@ def read_frames(path: Path, dataset: Dataset) -> list[Frame]:
             padding=padding,
             thickness=_thickness(dataset, index),
             variant=_variant(dataset, index),
+            acquired=(raw(dataset, "AcquisitionDate"), raw(dataset, "AcquisitionTime")),
         )
 
     return [frame(index) for index in range(count)]
 
 
-def _plane(path: Path, dataset: Dataset, index: int) -> tuple[np.ndarray, np.ndarray]:
-    def required(name: str, keyword: str, count: int) -> np.ndarray:
+def plane_of(path: Path, dataset: Dataset, index: int) -> tuple[np.ndarray, np.ndarray]:
+    """A frame's position and axes, as in `Frame`."""
+
+    def required(keyword: str) -> np.ndarray:
+        name, count = PLANE[keyword]
         values = numbers(macro(dataset, index, name), keyword)
         if len(values) != count or not np.isfinite(values).all():
             raise DataError(f"{path}: has no usable {keyword}, so its place is unknown. Export the original images.")
         return values
 
-    position = required("PlanePositionSequence", "ImagePositionPatient", 3)
-    cosines = required("PlaneOrientationSequence", "ImageOrientationPatient", 6).reshape(2, 3)
-    between_rows, between_columns = required("PixelMeasuresSequence", "PixelSpacing", 2)
+    position = required("ImagePositionPatient")
+    cosines = required("ImageOrientationPatient").reshape(2, 3)
+    between_rows, between_columns = required("PixelSpacing")
     if np.abs(cosines @ cosines.T - np.eye(2)).max() > COSINE_TOLERANCE or min(between_rows, between_columns) <= 0:
         raise DataError(f"{path}: its ImageOrientationPatient or PixelSpacing is impossible. Export it again.")
     return position, cosines * [[between_columns], [between_rows]]
@@ -175,15 +228,15 @@ def _rescale(path: Path, item: Dataset) -> tuple[float, float]:
     return slope, intercept
 
 
-def _storage(dataset: Dataset, count: int) -> Storage | None:
+def _storage(dataset: Dataset, frame_pixels: int, count: int) -> Storage | None:
     pixels = dataset.get_item("PixelData", keep_deferred=True)
-    if pixels is None and "FloatPixelData" not in dataset:
-        raise EOFError("the pixels are missing")
     syntax, bits = dataset.file_meta.get("TransferSyntaxUID", ImplicitVRLittleEndian), dataset.BitsAllocated
     if not isinstance(pixels, RawDataElement) or syntax not in (ImplicitVRLittleEndian, ExplicitVRLittleEndian):
         return None
-    expected = (count * bits + 7) // 8
-    if not expected <= pixels.length <= expected + 1 or not 0 < dataset.BitsStored <= bits:
+    expected = (frame_pixels * count * bits + 7) // 8
+    spare = pixels.length - expected
+    is_whole_frames = spare > 1 and 8 * spare % (frame_pixels * bits) == 0
+    if not 0 <= spare <= MAX_SPARE_BYTES or is_whole_frames or not 0 < dataset.BitsStored <= bits:
         raise ValueError(f"{pixels.length:,} bytes of pixels, where the header claims {expected:,}")
     dtype = np.dtype(f"<{'i' if dataset.PixelRepresentation else 'u'}{max(bits // 8, 1)}")
     return Storage(pixels.value_tell, dtype, bits, dataset.BitsStored)

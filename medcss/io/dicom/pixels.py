@@ -10,13 +10,22 @@ import numpy as np
 import pydicom
 from pydicom.encaps import generate_frames
 from pydicom.pixels import iter_pixels
-from pydicom.uid import JPEG2000, JPEG2000Lossless, JPEGLSTransferSyntaxes, JPEGTransferSyntaxes
+from pydicom.uid import (
+    JPEG2000,
+    ImplicitVRLittleEndian,
+    JPEG2000Lossless,
+    JPEGBaseline8Bit,
+    JPEGLSTransferSyntaxes,
+    JPEGTransferSyntaxes,
+)
 
 from medcss.io.dicom.frames import Frame, Storage
 from medcss.io.guards import reading
 
-# pydicom would try GDCM first, which aborts the whole process on some damaged streams. It is left only with JPEG.
-DECODERS = dict.fromkeys(JPEGLSTransferSyntaxes, "pyjpegls") | dict.fromkeys((JPEG2000, JPEG2000Lossless), "pillow")
+# pydicom would try GDCM first, which aborts the whole process on some damaged streams. It is left the rarer JPEGs.
+DECODERS = dict.fromkeys(JPEGLSTransferSyntaxes, "pyjpegls") | dict.fromkeys(
+    (JPEG2000, JPEG2000Lossless, JPEGBaseline8Bit), "pillow"
+)
 START_OF_FRAME, START_OF_SCAN = (0xFFC0, 0xFFC1, 0xFFC2, 0xFFC3), 0xFFDA
 OTHER_MARKERS = (0xFFC4, 0xFFDB, 0xFFDD, *range(0xFFE0, 0xFFF0), 0xFFFE)
 """Tables, the restart interval, applications' data and comments."""
@@ -38,7 +47,7 @@ def _read_file(frames: Sequence[Frame]) -> Generator[np.ndarray, None, None]:
         if storage := frames[0].storage:
             yield from (_read_plain(file, frame, storage) for frame in frames)
         else:
-            yield from _decode(pydicom.dcmread(file), frames)
+            yield from decode(pydicom.dcmread(file), [frame.index for frame in frames])
 
 
 def _read_plain(file: BinaryIO, frame: Frame, storage: Storage) -> np.ndarray:
@@ -53,15 +62,16 @@ def _read_plain(file: BinaryIO, frame: Frame, storage: Storage) -> np.ndarray:
     return pixels.reshape(rows, columns)
 
 
-def _decode(dataset: pydicom.Dataset, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
-    syntax = dataset.file_meta.TransferSyntaxUID
+def decode(dataset: pydicom.Dataset, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    """Some frames of a file as (row, column), or as (row, column, 3) in red, green and blue."""
+    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian).value
     if syntax in JPEGTransferSyntaxes:
         for stream in generate_frames(dataset.PixelData, number_of_frames=dataset.get("NumberOfFrames") or 1):
-            _check_jpeg_header(stream, frames[0].shape)
-    return iter_pixels(dataset, indices=[frame.index for frame in frames], decoding_plugin=DECODERS.get(syntax, ""))
+            _check_jpeg_header(stream, (dataset.Columns, dataset.Rows), dataset.SamplesPerPixel)
+    return iter_pixels(dataset, indices=indices, decoding_plugin=DECODERS.get(syntax, ""))
 
 
-def _check_jpeg_header(stream: bytes, shape: tuple[int, int]) -> None:
+def _check_jpeg_header(stream: bytes, shape: tuple[int, int], samples: int) -> None:
     """Walk the markers up to the coded pixels, since GDCM does not survive a fault among them."""
     offset, described = 2, False
     while True:
@@ -70,7 +80,7 @@ def _check_jpeg_header(stream: bytes, shape: tuple[int, int]) -> None:
         marker, length = struct.unpack_from(">HH", stream, offset)
         if marker in START_OF_FRAME:
             precision, rows, columns, components = struct.unpack_from(">BHHB", stream, offset + 4)
-            described = (columns, rows) == shape and components == 1 and 2 <= precision <= 16
+            described = (columns, rows) == shape and components == samples and 2 <= precision <= 16
         elif marker == START_OF_SCAN and described:
             return
         elif marker not in OTHER_MARKERS:

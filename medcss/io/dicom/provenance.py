@@ -1,16 +1,19 @@
-"""What a SEG or RTSTRUCT says of who drew it, and of who has checked it."""
+"""What a SEG or RTSTRUCT says of who drew it, when, and of who has checked it."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from pydicom import Dataset
 
 from medcss.io.checksum import STAMP
-from medcss.io.dicom.frames import raw
+from medcss.io.dicom.frames import nested, raw
 
 MAKER = "medcss"
 UNREVIEWED = "medcss, unreviewed"
 BY_HAND = {"MANUAL", "SEMIAUTOMATIC"}
+DATED = ("StructureSet", "Content", "InstanceCreation", "Series")
+"""The first of these that has a date says when the labels were last changed."""
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,46 @@ class Provenance:
     """The checksum of what medcss drew, if the file still holds it."""
     says_unreviewed: bool
     """Whether its tags are those of a result of medcss. They decide where there is no checksum."""
-    approved: bool
+    is_own_file: bool
+    """Whether medcss was the last to write the file."""
+    approval: str
+    """APPROVED, UNAPPROVED, REJECTED, or nothing."""
+    changed: str
+    """Its date and time as digits, which sort by age. Empty if it is not known."""
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        stamp = STAMP.search(raw(dataset, "StructureSetDescription") + raw(dataset, "ContentDescription"))
+    def of(cls, dataset: Dataset, appended: str | None = None) -> Self:
+        """Of the ROIs that medcss appended with the checksum `appended`, or else of all the others."""
+        stamp = stamp_in(dataset, "StructureSetDescription") or stamp_in(dataset, "ContentDescription")
         own = raw(dataset, "Manufacturer") == MAKER or UNREVIEWED in raw(dataset, "SeriesDescription")
-        algorithms = {raw(roi, "ROIGenerationAlgorithm") for roi in dataset.get("StructureSetROISequence") or ()}
-        algorithms |= {raw(segment, "SegmentAlgorithmType") for segment in dataset.get("SegmentSequence") or ()}
-        approved = raw(dataset, "ApprovalStatus") == "APPROVED"
-        return cls(stamp[0] if stamp else None, own and not algorithms & BY_HAND, approved)
+        rois = nested([dataset], "StructureSetROI")
+        algorithms = {raw(roi, "ROIGenerationAlgorithm") for roi in rois}
+        algorithms |= {raw(segment, "SegmentAlgorithmType") for segment in nested([dataset], "Segment")}
+        says_unreviewed = own and not algorithms & BY_HAND and not any(map(appended_stamp, rois))
+        return cls(appended or stamp, says_unreviewed, own, raw(dataset, "ApprovalStatus").upper(), _changed(dataset))
+
+    @property
+    def approved(self) -> bool:
+        return self.approval == "APPROVED"
+
+    @property
+    def rank(self) -> tuple[bool, bool, str]:
+        """Highest for the approved, and then for the newest."""
+        return self.approved, self.approval != "REJECTED", self.changed
+
+
+def stamp_in(dataset: Dataset, keyword: str) -> str | None:
+    found = STAMP.search(raw(dataset, keyword))
+    return found[0] if found else None
+
+
+def appended_stamp(roi: Dataset) -> str | None:
+    """The checksum that an ROI shares with the others that medcss appended at the same time."""
+    return stamp_in(roi, "ROIGenerationDescription")
+
+
+def _changed(dataset: Dataset) -> str:
+    for name in DATED:
+        if date := re.sub(r"\D", "", raw(dataset, f"{name}Date")):
+            return date + re.sub(r"\D", "", raw(dataset, f"{name}Time")).ljust(12, "0")
+    return ""

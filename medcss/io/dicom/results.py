@@ -41,18 +41,21 @@ class CodedMask:
     value: int
     colour: tuple[int, ...]
     code: Code | None
+    roi_type: str
     box: Box
     """Columns and rows."""
     slices: Mapping[int, np.ndarray]
     """By the frame's index in its stack, with the shape of `box`."""
 
 
-def structures_of(segmentation: Segmentation, stack: Stack, styles: Mapping[str, Style]) -> list[CodedMask]:
+def structures_of(segmentation: Segmentation, stack: Stack | None, styles: Mapping[str, Style]) -> list[CodedMask]:
+    """`stack` is None for a 2-D image."""
     structures = []
     for name, mask in segmentation.masks.items():
         style, value = styles.get(name, Style()), segmentation.values[name]
-        colour = colour_of(style, value)
-        structures.append(CodedMask(long_string(name), value, colour, style.code, mask.box[:2], stack.to_frames(mask)))
+        look = (colour_of(style, value), style.code, style.roi_type or "")
+        slices = stack.to_frames(mask) if stack else {0: mask.inside[..., 0]} if mask.voxels else {}
+        structures.append(CodedMask(long_string(name), value, *look, mask.box[:2], slices))
     return structures
 
 
@@ -67,18 +70,19 @@ def stamp_of(structures: Sequence[CodedMask]) -> str:
 def save(dataset: Dataset, path: Path) -> None:
     """Write a result, all in UTF-8. pydicom would keep the bytes of names and of items copied from the source."""
     with hiding_warnings():
-        _decode(dataset)
+        decode_text(dataset)
         dataset.save_as(path, enforce_file_format=True)
 
 
-def _decode(dataset: Dataset) -> None:
-    for element in dataset:  # this decodes each value from the character set that it was read with
+def decode_text(dataset: Dataset) -> None:
+    """Decode each value, in place, from the character set that it was read with."""
+    for element in dataset:
         if element.VR == "PN" and element.value:
             names = element.value if isinstance(element.value, MultiValue) else [element.value]
             element.value = "\\".join(map(str, names))
         elif element.VR == "SQ":
             for inner in element.value:
-                _decode(inner)
+                decode_text(inner)
                 inner.pop("SpecificCharacterSet", None)
 
 

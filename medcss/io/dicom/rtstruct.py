@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from medcss.io.dicom.frames import numbers, raw
+from medcss.io.dicom.frames import nested, numbers, raw, references
 from medcss.io.dicom.polygons import ON_PATH, fill, fill_xor
+from medcss.io.dicom.roi import Roi
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import notice
 from medcss.io.names import listed
@@ -43,19 +44,36 @@ def _is_closed(contour: Dataset) -> bool:
     return _kind(contour) in CLOSED
 
 
-def structures(path: Path, dataset: Dataset) -> dict[int, str]:
+def rois(path: Path, dataset: Dataset) -> list[Roi]:
     """The ROIs that enclose something. One without contours is a template's line that nobody drew, so it is unknown."""
-    closed, unclosed = {}, []
+    kinds = {raw(own, "ReferencedROINumber"): own for own in nested([dataset], "RTROIObservations")}
+    displays = {raw(own, "ReferencedROINumber"): own for own in dataset.ROIContourSequence}
+    closed, unclosed = [], []
     for roi in dataset.StructureSetROISequence:
-        number = int(roi.ROINumber)
+        number, key = int(roi.ROINumber), raw(roi, "ROINumber")
         name, contours = str(roi.get("ROIName") or f"ROI {number}"), _contours(dataset, number)
         others = [_kind(contour) for contour in contours if not _is_closed(contour)]
         if len(others) < len(contours):
-            closed[number] = name
+            kind = raw(kinds.get(key, Dataset()), "RTROIInterpretedType").upper()
+            sources = references(nested(contours, "ContourImage"))
+            closed.append(Roi(number, name, sources, _colour(displays.get(key, Dataset())), kind))
         unclosed += [f"'{name}' ({kind or 'no type'})" for kind in sorted(set(others) - {"POINT"})]
     if unclosed:
         notice(f"{path}: contours that are not closed are left out, in {listed(unclosed)}")
     return closed
+
+
+def _colour(display: Dataset) -> str | None:
+    try:
+        red, green, blue = bytes(map(int, numbers(display, "ROIDisplayColor")))
+    except (ValueError, OverflowError):
+        return None
+    return f"#{red:02x}{green:02x}{blue:02x}"
+
+
+def content(dataset: Dataset, number: int) -> bytes:
+    """What is the same in every copy of an ROI."""
+    return b"".join(_points(contour).tobytes() for contour in _contours(dataset, number))
 
 
 def read_slices(

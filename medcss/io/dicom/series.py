@@ -1,22 +1,26 @@
-"""DICOM series, and the volumes that each one holds."""
+"""DICOM series, and the scans that are read from them."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-import numpy as np
+from pydicom import Dataset
 
 from medcss.errors import DataError
-from medcss.io.dicom.frames import VARIANTS, Frame
-from medcss.io.dicom.stack import SAME_POSITION_MM, WIDE_GAP, Stack, depths_of, normal_of
-from medcss.io.grid import ROUNDING_MM
-from medcss.io.guards import notice
+from medcss.io.channel_names import ChannelName, sequence_name
+from medcss.io.channels import stack_channels
+from medcss.io.dicom.frames import Frame, Reference, numbers, patient_of, raw
+from medcss.io.dicom.stack import Stack
+from medcss.io.dicom.suv import suv_factor
 from medcss.io.hounsfield import may_be_hounsfield
 from medcss.io.volume import Volume
 
-MIN_INTERLEAVED_SLICES = 2
+NO_AGENT = ("", "NO", "NONE")
+SHORT_TR_MS, SHORT_TE_MS, LONG_TR_MS, LONG_TE_MS = 900, 30, 1800, 70
+STIR_TI_MS, FLAIR_TI_MS = 300, 1700
 
 
 @dataclass(eq=False)
@@ -28,21 +32,51 @@ class Series:
     modality: str
     number: str
     frame_of_reference: str
+    channel: ChannelName | None
+    """What it is among the channels of a scan, if that can be told."""
     frames: list[Frame] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        """From any one of its files."""
+        tags = (raw(dataset, keyword) for keyword in ("Modality", "SeriesNumber", "FrameOfReferenceUID"))
+        modality, number, frame = tags
+        return cls(raw(dataset, "SeriesInstanceUID"), patient_of(dataset), modality, number, frame, _channel(dataset))
+
+    @property
+    def known_modality(self) -> str | None:
+        """None where the files say "other", or nothing."""
+        return (
+            self.modality if re.fullmatch(r"[A-Z]{2,8}", self.modality) and self.modality not in ("OT", "SC") else None
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class DicomScan:
-    """One volume of a series."""
+    """One volume of a series, on whose grid other series may join it as channels."""
 
     series: Series
     frames: Sequence[Frame]
     problems: Sequence[str] = ()
     """Unreadable files that may belong to it."""
+    channels: tuple["DicomScan", ...] = ()
+    """If there are several: each of them in order, with this volume among them."""
+    structure_set: Path | None = None
+    """The RTSTRUCT to which its results are appended."""
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys(frame.path for frame in self.frames))
+        paths = [frame.path for scan in (self, *self.channels) for frame in scan.frames]
+        return tuple(dict.fromkeys([*paths, self.structure_set] if self.structure_set else paths))
+
+    @cached_property
+    def references(self) -> frozenset[Reference]:
+        """Every way in which labels may name one of its slices."""
+        return frozenset((frame.uid, number) for frame in self.frames for number in (0, frame.index + 1))
+
+    @cached_property
+    def series_uids(self) -> frozenset[str]:
+        return frozenset(frame.series_uid for frame in self.frames)
 
     @cached_property
     def stack(self) -> Stack:
@@ -52,9 +86,31 @@ class DicomScan:
         return Stack.of(self.frames)
 
     def load(self) -> Volume:
-        stack = self.stack
-        acquired = None if stack.even else stack.nearest_frames
-        image = Volume(stack.read(self.series.modality)[None], stack.affine, self.series.modality or None, acquired)
+        own = self._load_series()
+        if not self.channels:
+            return own
+        place = [scan.frames is self.frames for scan in self.channels].index(True)
+        others = self.channels[:place] + self.channels[place + 1 :]
+        volumes = [own, *(scan._load_series() for scan in others)]
+        modalities = {volume.modality for volume in volumes}
+        folders = [scan.frames[0].path.parent for scan in (self, *others)]
+        image = stack_channels(volumes, folders, modalities.pop() if len(modalities) == 1 else None)
+        order = [*range(1, place + 1), 0, *range(place + 1, len(volumes))]
+        names = tuple(dict.fromkeys(scan.series.channel for scan in self.channels if scan.series.channel))
+        return replace(
+            image,
+            array=image.array[order] if place else image.array,
+            channel_names=names if len(names) == len(volumes) else (),
+            own_channel=place,
+        )
+
+    def _load_series(self) -> Volume:
+        stack, modality = self.stack, self.series.known_modality
+        array = stack.read(self.series.modality)
+        if modality == "PT" and (factor := suv_factor(stack.frames)) != 1:
+            array = array.astype("float32", copy=False)
+            array *= factor
+        image = Volume(array[None], stack.affine, modality, None if stack.even else stack.nearest_frames)
         self._check_intercepts(image)
         return image
 
@@ -70,82 +126,35 @@ class DicomScan:
             )
 
 
-def volumes_of(series: Series) -> list[tuple[str, list[Frame]]]:
-    """Split a series by orientation, echo, time point and so on. Each part comes with a suffix for its name."""
-    folder = series.frames[0].path.parent
-    groups = _parallel_groups(_without_copies(series.frames))
-    for [frame] in (group for group in groups if len(group) == 1):
-        notice(f"{frame.path}: left out, as a single slice that forms no volume with others")
-    groups = [group for group in groups if len(group) > 1]
-    parts = [
-        (f"_stack{n}" * (len(groups) > 1) + suffix, part)
-        for n, group in enumerate(groups, start=1)
-        for suffix, part in _split(group, series.modality)
-    ]
-    if len(parts) > 1:
-        notice(f"{folder}: series {series.number} holds {len(parts)} volumes; each is a case of its own")
-    return parts
+def _channel(dataset: Dataset) -> ChannelName | None:
+    modality, kinds = raw(dataset, "Modality"), raw(dataset, "ImageType").split("\\")
+    if "MIP" in kinds or "PROJECTION IMAGE" in kinds or "SUBTRACTION" in kinds:
+        return None
+    if modality == "CT":
+        return "CT"
+    if modality == "PT":  # PET without attenuation correction is exported beside the one that is read
+        corrections = raw(dataset, "CorrectedImage")
+        return "PT" if "ATTN" in corrections or not corrections else None
+    if modality != "MR":
+        return None
+    if "ADC" in kinds:
+        return "ADC"
+    contrast = raw(dataset, "ContrastBolusAgent").upper() not in NO_AGENT
+    texts = (raw(dataset, "SeriesDescription"), raw(dataset, "ProtocolName"), raw(dataset, "AcquisitionContrast"))
+    return next(filter(None, (sequence_name(text, contrast=contrast) for text in (*texts, _weighting(dataset)))), None)
 
 
-def _without_copies(frames: Sequence[Frame]) -> list[Frame]:
-    unique = {(frame.uid or frame.path, frame.index, *frame.position): frame for frame in reversed(frames)}
-    if len(unique) < len(frames):
-        notice(f"{frames[0].path.parent}: {len(frames) - len(unique)} slices are there twice; one copy is read")
-    return list(unique.values())[::-1]
-
-
-def _parallel_groups(frames: Sequence[Frame]) -> list[list[Frame]]:
-    """Frames belong together if, laid on one another, their far corners meet to within rounding."""
-    groups: list[list[Frame]] = []
-    for frame in frames:
-        for group in groups:
-            drift = np.abs(frame.shape @ np.abs(frame.axes - group[0].axes)).max()
-            if frame.shape == group[0].shape and drift <= 2 * ROUNDING_MM:
-                group.append(frame)
-                break
-        else:
-            groups.append([frame])
-    return groups
-
-
-def _positions(frames: Sequence[Frame]) -> int:
-    return 1 + int(np.count_nonzero(np.diff(np.sort(depths_of(frames))) >= SAME_POSITION_MM))
-
-
-def _split(frames: list[Frame], modality: str) -> Iterator[tuple[str, list[Frame]]]:
-    """Split by the first tag whose values are volumes of one region, and go on until there is no such tag."""
-    positions = _positions(frames)
-    by_number = sorted(frames, key=lambda frame: frame.number or 0)
-    for kind in VARIANTS if positions > 1 else ():
-        by_value: dict[tuple[str, ...], list[Frame]] = {}
-        for frame in by_number:
-            by_value.setdefault(frame.variant[kind], []).append(frame)
-        parts = list(by_value.values())
-        if len(parts) == 1:
-            continue
-        # A part may lack a slice, which its own check will name. A tag that varies along the scan gives slivers.
-        repeated = positions < len(frames) and all(_positions(part) > positions / 2 for part in parts)
-        if repeated or (_interleaved(parts) and not _one_scan_in_passes(kind, parts, modality)):
-            for n, part in enumerate(parts, start=1):
-                yield from ((f"_{kind}{n}{suffix}", own) for suffix, own in _split(part, modality))
-            return
-    yield "", frames
-
-
-def _interleaved(parts: Sequence[Sequence[Frame]]) -> bool:
-    """Whether each part is a stack of its own, and more than half of one lies within the extent of another."""
-    if any(_positions(part) < MIN_INTERLEAVED_SLICES for part in parts):
-        return False
-    depths = [np.array([frame.position for frame in part]) @ normal_of(parts[0][0]) for part in parts]
-    return any(
-        np.mean((other.min() <= own) & (own <= other.max())) > 0.5 for own, other in itertools.permutations(depths, 2)
-    )
-
-
-def _one_scan_in_passes(kind: str, parts: Sequence[Sequence[Frame]], modality: str) -> bool:
-    """MR may take every other slice in a pass of its own. Each pass then leaves room for the others."""
-    if modality != "MR" or kind not in ("acquisition", "phase"):
-        return False
-    gap = np.median(np.diff(np.sort(depths_of(parts[0]))))
-    thickness = parts[0][0].thickness
-    return bool(thickness and gap >= WIDE_GAP * thickness)
+def _weighting(dataset: Dataset) -> str:
+    """What a spin echo's times say of its contrast. Those of other sequences say too little."""
+    try:
+        [repetition], [echo] = numbers(dataset, "RepetitionTime"), numbers(dataset, "EchoTime")
+        inversion = numbers(dataset, "InversionTime").max(initial=0)
+    except ValueError:
+        return ""
+    if not set(raw(dataset, "ScanningSequence").split("\\")) <= {"SE", "IR", ""}:
+        return ""
+    if inversion:
+        return "STIR" if inversion < STIR_TI_MS else "FLAIR" if inversion > FLAIR_TI_MS else "T1"
+    if repetition > LONG_TR_MS:
+        return "T2" if echo > LONG_TE_MS else "PD"
+    return "T1" if repetition < SHORT_TR_MS and echo < SHORT_TE_MS else ""

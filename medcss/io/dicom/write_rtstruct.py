@@ -52,11 +52,15 @@ def _reference(frame: Frame, source: Dataset) -> Dataset:
 
 
 def _frame_of_reference(source: Dataset, stack: Stack) -> Dataset:
-    slices = [_reference(frame, source) for frame in stack.frames]
+    slices: dict[str, list[Dataset]] = {}
+    for frame in stack.frames:
+        slices.setdefault(frame.series_uid, []).append(_reference(frame, source))
     study = item(
         ReferencedSOPClassUID=DETACHED_STUDY,
         ReferencedSOPInstanceUID=source.StudyInstanceUID,
-        RTReferencedSeriesSequence=[item(SeriesInstanceUID=source.SeriesInstanceUID, ContourImageSequence=slices)],
+        RTReferencedSeriesSequence=[
+            item(SeriesInstanceUID=uid, ContourImageSequence=own) for uid, own in slices.items()
+        ],
     )
     return item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
 
@@ -96,7 +100,7 @@ def _observation(structure: CodedMask) -> Dataset:
     observation = item(
         ObservationNumber=structure.value,
         ReferencedROINumber=structure.value,
-        RTROIInterpretedType="",
+        RTROIInterpretedType=structure.roi_type,
         ROIInterpreter="",
     )
     if code := structure.code:

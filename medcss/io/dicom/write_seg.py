@@ -8,7 +8,9 @@ import highdicom as hd
 import numpy as np
 from pydicom import Dataset
 
-from medcss.io.dicom.frames import macro
+from medcss.errors import DataError
+from medcss.io.dicom.frames import is_placed, macro
+from medcss.io.dicom.pictures import DicomPicture
 from medcss.io.dicom.results import CodedMask, identity, item, read_source, stamp_of
 from medcss.io.dicom.stack import Stack
 
@@ -17,9 +19,15 @@ TISSUE = hd.sr.CodedConcept("85756007", "SCT", "Tissue")
 ARTIFICIAL_INTELLIGENCE = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
 
 
-def build(structures: Sequence[CodedMask], stack: Stack) -> Dataset:
+def build(structures: Sequence[CodedMask], stack: Stack, *, keep_empty_frames: bool = False) -> Dataset:
+    if len({frame.series_uid for frame in stack.frames}) > 1:
+        raise DataError(
+            f"{stack.frames[0].path.parent}: its slices are in several series, and a SEG is derived from one. "
+            "Choose --format rtstruct, nifti or nrrd."
+        )
     # A Segmentation needs one frame at least, even when nothing was found.
-    indices = sorted({index for structure in structures for index in structure.slices}) or [0]
+    drawn = sorted({index for structure in structures for index in structure.slices}) or [0]
+    indices = list(range(len(stack.frames))) if keep_empty_frames else drawn
     frames = [stack.frames[index] for index in indices]
     sources = [read_source(path) for path in dict.fromkeys(frame.path for frame in frames)]
     for source in sources:
@@ -28,14 +36,39 @@ def build(structures: Sequence[CodedMask], stack: Stack) -> Dataset:
     if "PerFrameFunctionalGroupsSequence" in sources[0]:
         positions = [hd.PlanePositionSequence("PATIENT", frame.position.tolist()) for frame in frames]
         sources, placing = sources[:1], {"plane_positions": positions, "further_source_images": sources[1:]}
+    pixels = _pixels(structures, indices, stack.frames[0].shape)
+    return _segmentation(structures, sources, pixels, keep_empty_frames, **placing)
+
+
+def build_on_picture(structures: Sequence[CodedMask], picture: DicomPicture, *, keep_empty_frames: bool) -> Dataset:
+    """For one frame of a 2-D image."""
+    [plane] = picture.planes
+    source = read_source(plane.path)
+    if not is_placed(source):
+        del source.FrameOfReferenceUID
+    else:
+        _complete_geometry(source, plane.index, 1.0)
+    frame = _pixels(structures, [0], (source.Columns, source.Rows))
+    pixels = np.zeros((source.get("NumberOfFrames") or 1, *frame.shape[1:]), frame.dtype)
+    pixels[plane.index] = frame[0]
+    return _segmentation(structures, [source], pixels, keep_empty_frames)
+
+
+def _segmentation(
+    structures: Sequence[CodedMask],
+    sources: Sequence[Dataset],
+    pixels: np.ndarray,
+    keep_empty_frames: bool,
+    **placing: Any,
+) -> Dataset:
     return hd.seg.Segmentation(
         source_images=sources,
-        pixel_array=_pixels(structures, indices, stack.frames[0].shape),
+        pixel_array=pixels,
         segmentation_type="BINARY",
         segment_descriptions=[_describe(structure, n) for n, structure in enumerate(structures, start=1)],
         content_label="MEDCSS",
         content_description=stamp_of(structures),
-        omit_empty_frames=any(structure.slices for structure in structures),
+        omit_empty_frames=not keep_empty_frames and any(structure.slices for structure in structures),
         **placing,
         **identity(),
     )
