@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median, mode
 
@@ -12,7 +12,7 @@ from medcss.io.dataset import Case, Dataset, files_behind, read_dataset
 from medcss.io.guards import notice
 from medcss.io.hounsfield import Units
 from medcss.io.names import listed
-from medcss.io.spelling import Spelling, config_lines, find_spellings
+from medcss.io.spelling import Spelling
 from medcss.io.style import Style
 from medcss.io.volume import Labels, SizeUnit, Volume
 
@@ -108,24 +108,8 @@ def check(
     dataset = read_dataset(
         path, structures, styles=styles, reviewed=reviewed, channels=[channels] if channels else None
     )
-    spellings = _mention_spellings(dataset, styles)
-    report = _check_with_sheet(path, dataset, styles, sheet, overwrite) if sheet else check_dataset(dataset)
-    return replace(report, spellings=spellings)
-
-
-def _mention_spellings(dataset: Dataset, styles: Mapping[str, Style]) -> tuple[Spelling, ...]:
-    found = find_spellings(dataset.names_by_case, styles)
-    spellings = [own for own in found if not dataset.named or {own.name, *own.aliases} & set(dataset.structures)]
-    if spellings:
-        groups = "; ".join(listed(f"'{name}'" for name in (own.name, *own.aliases)) for own in spellings)
-        lines = config_lines(spellings, styles)
-        notice(f"these look like spellings of one structure: {groups}. To join them, put in the config:\n{lines}")
-    return tuple(spellings)
-
-
-def _check_with_sheet(
-    path: str | Path, dataset: Dataset, styles: Mapping[str, Style], sheet: Path, overwrite: bool
-) -> CheckReport:
+    if sheet is None:
+        return check_dataset(dataset)
     from medcss.io.outputs.folder import OutputFile, origin_from
     from medcss.pictures.overlay import Sheet
 
@@ -168,7 +152,8 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
         problems += [f"{name} has no labelled voxel in any case. {remedy}" for name in empty]
     elif empty:
         notice(f"empty in every case, so there is nothing to learn of {listed(empty)}")
-    return CheckReport(structures, len(patients), tuple(facts), tuple(dict.fromkeys(problems)), dataset.left_out)
+    distinct = tuple(dict.fromkeys(problems))
+    return CheckReport(structures, len(patients), tuple(facts), distinct, dataset.left_out, dataset.spellings)
 
 
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:

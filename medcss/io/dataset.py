@@ -15,6 +15,7 @@ from medcss.io.layouts.datalist import datalist_cases
 from medcss.io.layouts.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
 from medcss.io.names import Selection, Spellings, ValueTable, listed
 from medcss.io.review import without_unreviewed
+from medcss.io.spelling import Spelling, mention_spellings
 from medcss.io.style import Appearance, Style
 from medcss.io.walk import walk
 
@@ -30,8 +31,8 @@ class Dataset:
     """The ROIs that were left out as no anatomy, and why."""
     appearances: Mapping[str, Appearance] = field(default_factory=dict)
     """Colours and ROI types, as the files of labels give them."""
-    names_by_case: Sequence[frozenset[str]] = ()
-    """The structures of each scan, with those that were not selected, or were left out."""
+    spellings: tuple[Spelling, ...] = ()
+    """Names that look like spellings of one structure."""
     named: bool = False
     """Whether the user named the structures."""
 
@@ -61,8 +62,10 @@ def read_dataset(
     wanted = tuple(map(spell, selection.names))
     cases = found if reviewed else without_unreviewed(Path(path), found, wanted, spell)
     curated = curate(Path(path), cases, wanted, spell, found=found, kept=[*known, *styles], channels=channels)
+    names = [[spell(name) for own in case.annotations for name in own.names] for case in cases]
+    spellings = mention_spellings(names, wanted, known, styles)
     dataset = select(Path(path), curated.cases, selection, spell)
-    return replace(dataset, left_out=curated.left_out, appearances=curated.appearances, names_by_case=curated.names)
+    return replace(dataset, left_out=curated.left_out, appearances=curated.appearances, spellings=spellings)
 
 
 def find_scans(path: str | Path, *, channels: ChannelSets = (), append: bool = False) -> tuple[Case, ...]:

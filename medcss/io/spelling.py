@@ -1,14 +1,14 @@
 """Names that look like spellings of one structure. They are pointed out, and never joined unasked."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 import tomli_w
 
-from medcss.io.names import side_and_words
+from medcss.io.guards import notice
+from medcss.io.names import listed, side_and_words
 from medcss.io.style import Style
 
 ABBREVIATIONS = {
@@ -36,11 +36,13 @@ def find_spellings(cases: Sequence[Collection[str]], configured: Collection[str]
 
     Names that one case has together are different structures, and so are those with other sides or numbers.
     """
-    counts = Counter(name for names in cases for name in names)
-    places = {name: {n for n, names in enumerate(cases) if name in names} for name in (*configured, *counts)}
+    places: dict[str, set[int]] = {name: set() for name in configured}
+    for number, names in enumerate(cases):
+        for name in names:
+            places.setdefault(name, set()).add(number)
     keys = {name: _Key.of(name) for name in places}
     groups: dict[str, list[str]] = {}
-    for name in sorted(places, key=lambda name: (name not in configured, -counts[name])):
+    for name in sorted(places, key=lambda name: (name not in configured, -len(places[name]))):
         alike = (own for first, own in groups.items() if name not in configured and keys[name].is_like(keys[first]))
         group = next((own for own in alike if all(places[name].isdisjoint(places[other]) for other in own)), None)
         if group is None:
@@ -50,10 +52,18 @@ def find_spellings(cases: Sequence[Collection[str]], configured: Collection[str]
     return [Spelling(name, tuple(others)) for name, *others in groups.values() if others]
 
 
-def config_lines(spellings: Sequence[Spelling], styles: Mapping[str, Style]) -> str:
-    """The TOML that joins them, with the aliases that the config has already."""
-    aliases = {own.name: [*styles.get(own.name, Style()).aliases, *own.aliases] for own in spellings}
-    return tomli_w.dumps({"structures": {name: {"aliases": own} for name, own in aliases.items()}}).rstrip()
+def mention_spellings(
+    cases: Sequence[Collection[str]], wanted: Sequence[str], known: Sequence[str], styles: Mapping[str, Style]
+) -> tuple[Spelling, ...]:
+    """Tell of those that concern the `wanted` structures, or all, with the config's lines that would join them."""
+    found = find_spellings(cases, dict.fromkeys([*known, *styles, *wanted]))
+    spellings = tuple(own for own in found if not wanted or {own.name, *own.aliases}.intersection(wanted))
+    if spellings:
+        groups = "; ".join(listed(f"'{name}'" for name in (own.name, *own.aliases)) for own in spellings)
+        tables = {own.name: {"aliases": [*styles.get(own.name, Style()).aliases, *own.aliases]} for own in spellings}
+        lines = tomli_w.dumps({"structures": tables}).rstrip()
+        notice(f"these look like spellings of one structure: {groups}. To join them, put in the config:\n{lines}")
+    return spellings
 
 
 @dataclass(frozen=True)

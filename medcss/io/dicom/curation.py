@@ -11,6 +11,7 @@ from medcss.io.case import Case
 from medcss.io.channel_names import ChannelSets
 from medcss.io.dicom.anatomy import non_anatomy
 from medcss.io.dicom.drawings import DrawnLabels
+from medcss.io.dicom.export import PICTURE_MODALITIES
 from medcss.io.dicom.joining import Examinations, joined_for_labels, joined_for_steps
 from medcss.io.dicom.pictures import DicomPicture
 from medcss.io.dicom.series import DicomScan
@@ -26,8 +27,6 @@ class Curated:
     left_out: Mapping[str, str]
     """The ROIs that are no anatomy, and why."""
     appearances: Mapping[str, Appearance]
-    names: Sequence[frozenset[str]]
-    """The structures of each scan, before any was left out."""
 
 
 def curate(
@@ -52,7 +51,6 @@ def curate(
         channels: The sets of series to join. None means those that every labelled case has.
     """
     cases = [with_best_version(case, wanted, spell) for case in cases]
-    names = [frozenset(spell(name) for own in case.annotations for name in own.names) for case in cases]
     left_out = {} if wanted else non_anatomy(cases, spell, set(map(spell, kept)))
 
     def structures(case: Case) -> set[str]:
@@ -65,17 +63,18 @@ def curate(
             raise DataError(f"{where}: no ROI is anatomy: {_by_reason(left_out)}. Name any with --structures.")
         notice(f"{where}: left out as no anatomy, or as rare, unless named with --structures: {_by_reason(left_out)}")
     cases = joined_for_labels(where, cases, Examinations(found), channels, structures)
-    return Curated(cases, left_out, _appearances(cases, spell), names)
+    return Curated(cases, left_out, _appearances(cases, spell))
 
 
 def for_prediction(where: Path, cases: Sequence[Case], channels: ChannelSets, *, append: bool) -> tuple[Case, ...]:
     """The scans that steps with these `channels` segment. With `append`, each knows the structure set to extend."""
     if any(isinstance(case.scan, DicomScan) for case in cases):
-        taken = {name for names in channels for name in names}
-        unused = [c for c in cases if isinstance(c.scan, DicomPicture) and c.scan.series.modality not in taken]
+        taken = {name for names in channels for name in names}.intersection(PICTURE_MODALITIES)
+        pictures = {case: case.scan for case in cases if isinstance(case.scan, DicomPicture)}
+        unused = {case: scan.files[0].name for case, scan in pictures.items() if scan.series.modality not in taken}
         if unused:
-            notice(f"{where}: left out 2-D images beside volumes: {listed(case.scan.files[0].name for case in unused)}")
-        cases = [case for case in cases if case not in set(unused)]
+            notice(f"{where}: 2-D images beside volumes are read only if given alone: {listed(unused.values())}")
+        cases = [case for case in cases if case not in unused]
     cases = joined_for_steps(cases, channels)
     return tuple(with_sets_to_extend(where, cases) if append else cases)
 

@@ -44,6 +44,12 @@ class Drawing:
     frame_of_reference: str
     provenance: Provenance
 
+    @property
+    def uids(self) -> set[str]:
+        """Of everything that it names."""
+        sources = self.sources.union(*(roi.sources for roi in self.rois))
+        return {self.frame_of_reference, *self.series, *(uid for uid, _ in sources)}
+
     def parts(self, scans: Sequence[AnySource]) -> list[tuple[Self, list[AnySource]]]:
         """Its structures, grouped by the scans that fit them best. There may be none of those, or several.
 

@@ -1,7 +1,7 @@
 """A folder as a PACS or a planning system exports it: files at any depth, told by their content."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -130,7 +130,7 @@ def export_cases(root: Path, files: Iterable[Path], *, with_labels: bool) -> lis
     if export.unread:
         kinds = listed(f"{kind} ({len(paths)}, such as {paths[0].name})" for kind, paths in export.unread.items())
         notice(f"{root}: left out DICOM that is no scan, RTSTRUCT or SEG: {kinds}")
-    mention_unread(root if root.is_dir() else root.parent, export.others)
+    mention_unread(root if root.is_dir() or root in export.others else root.parent, export.others)
     if with_labels:
         names = dict(_with_labelled_frames_apart(names, export.drawings))
     annotations = _match(export, list(names)) if with_labels and names else {}
@@ -240,8 +240,13 @@ def _problems_beside(frames: Sequence[Frame], bad: Sequence[Unreadable]) -> list
 
 def _match(export: DicomExport, scans: Sequence[Source]) -> dict[Source, list[Annotation]]:
     matched: dict[Source, list[Annotation]] = {scan: [] for scan in scans}
+    by_uid = defaultdict(list)
+    for number, scan in enumerate(scans if export.drawings else ()):
+        for uid in {*scan.series_uids, scan.series.frame_of_reference, *(uid for uid, _ in scan.references)} - {""}:
+            by_uid[uid].append(number)
     for drawing in export.drawings:
-        for part, fitting in drawing.parts(scans):
+        related = sorted({number for uid in drawing.uids for number in by_uid.get(uid, ())})
+        for part, fitting in drawing.parts([scans[number] for number in related]):
             on_frames = all(isinstance(scan, DicomPicture) and len(scan.planes) == 1 for scan in fitting)
             if not fitting:
                 part.mention_unmatched()

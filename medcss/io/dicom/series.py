@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from pydicom import Dataset
+from pydicom.uid import SecondaryCaptureImageStorage
 
 from medcss.errors import DataError
 from medcss.io.channel_names import ChannelName, sequence_name
@@ -18,6 +19,7 @@ from medcss.io.dicom.suv import suv_factor
 from medcss.io.hounsfield import may_be_hounsfield
 from medcss.io.volume import Volume
 
+DERIVED_TYPES = {"MIP", "PROJECTION IMAGE", "SUBTRACTION"}
 NO_AGENT = ("", "NO", "NONE")
 SHORT_TR_MS, SHORT_TE_MS, LONG_TR_MS, LONG_TE_MS = 900, 30, 1800, 70
 STIR_TI_MS, FLAIR_TI_MS = 300, 1700
@@ -128,7 +130,7 @@ class DicomScan:
 
 def _channel(dataset: Dataset) -> ChannelName | None:
     modality, kinds = raw(dataset, "Modality"), raw(dataset, "ImageType").split("\\")
-    if "MIP" in kinds or "PROJECTION IMAGE" in kinds or "SUBTRACTION" in kinds:
+    if DERIVED_TYPES.intersection(kinds) or raw(dataset, "SOPClassUID").startswith(SecondaryCaptureImageStorage):
         return None
     if modality == "CT":
         return "CT"
