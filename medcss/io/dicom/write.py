@@ -21,7 +21,7 @@ def write_result(
     format: str,
     styles: Mapping[str, Style],
     *,
-    keep_empty_frames: bool = False,
+    keep_empty_frames: bool,
 ) -> None:
     """Write "seg" or "rtstruct" on the slices of a DICOM `scan`. An RTSTRUCT extends the scan's `structure_set`."""
     with reading(scan.files[0], f"a source that a {format.upper()} can refer to"):

@@ -19,7 +19,7 @@ TISSUE = hd.sr.CodedConcept("85756007", "SCT", "Tissue")
 ARTIFICIAL_INTELLIGENCE = hd.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
 
 
-def build(structures: Sequence[CodedMask], stack: Stack, *, keep_empty_frames: bool = False) -> Dataset:
+def build(structures: Sequence[CodedMask], stack: Stack, *, keep_empty_frames: bool) -> Dataset:
     if len({frame.series_uid for frame in stack.frames}) > 1:
         raise DataError(
             f"{stack.frames[0].path.parent}: its slices are in several series, and a SEG is derived from one. "
@@ -51,7 +51,10 @@ def build_on_picture(structures: Sequence[CodedMask], picture: DicomPicture, *, 
     frame = _pixels(structures, [0], (source.Columns, source.Rows))
     pixels = np.zeros((source.get("NumberOfFrames") or 1, *frame.shape[1:]), frame.dtype)
     pixels[plane.index] = frame[0]
-    return _segmentation(structures, [source], pixels, keep_empty_frames)
+    dataset = _segmentation(structures, [source], pixels, keep_empty_frames)
+    if not is_placed(source):
+        dataset.PatientOrientation = source.get("PatientOrientation", "")
+    return dataset
 
 
 def _segmentation(

@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from medcss.io.case import Case
 from medcss.io.formats import nifti, nrrd, picture
 from medcss.io.formats.files import is_nifti, is_picture, suffix_of
 from medcss.io.formats.scan import FileScan
-from medcss.io.guards import notice, reading
 from medcss.io.names import file_names
 from medcss.io.overlap import label_map
 from medcss.io.style import Style
@@ -61,10 +60,11 @@ def write_segmentation(
     format: Format = "auto",
     separate: bool = False,
     styles: Mapping[str, Style] = {},
+    keep_empty_frames: bool = False,
 ) -> list[Path]:
     """Write `folder/<case>.<suffix>` or, with `separate`, `folder/<case>/<structure>.<suffix>`.
 
-    A sequence holds the frames of a cine, which become the fourth axis of a NIfTI file.
+    A sequence holds the frames of a cine, which become the fourth axis of a NIfTI file. `keep_empty_frames` is for SEG.
     """
     frames = [segmentation] if isinstance(segmentation, Segmentation) else segmentation
     first = frames[0]
@@ -76,7 +76,9 @@ def write_segmentation(
     if format == "nrrd":
         nrrd.write(paths[0], first, styles)
     elif format in ("seg", "rtstruct"):
-        _write_dicom(paths[0], first, case, format, styles)
+        from medcss.io.dicom.write import write_result  # highdicom is slow to import
+
+        write_result(paths[0], first, case.scan, format, styles, keep_empty_frames=keep_empty_frames)
     else:
         for path, name in zip(paths, first.masks if separate else [None], strict=True):
             array = _label_maps(frames, name)
@@ -94,22 +96,6 @@ def _label_maps(frames: Sequence[Segmentation], name: str | None) -> np.ndarray:
         for frame in frames
     ]
     return arrays[0] if len(arrays) == 1 else np.stack([array.T for array in arrays]).T
-
-
-def _write_dicom(
-    path: Path, segmentation: Segmentation, case: Case, format: Format, styles: Mapping[str, Style]
-) -> None:
-    from medcss.io.dicom import results, series, write_rtstruct, write_seg  # highdicom is slow to import
-
-    scan = cast(series.DicomScan, case.scan)
-    stack = scan.stack
-    if not scan.series.frame_of_reference:
-        notice(f"{path}: its series has no FrameOfReferenceUID, so one is made up; some systems will not pair them")
-    build = write_seg.build if format == "seg" else write_rtstruct.build
-    with reading(stack.frames[0].path, f"a source that a {format.upper()} can refer to"):
-        dataset = build(results.structures_of(segmentation, stack, styles), stack)
-    with atomic_path(path) as draft:
-        results.save(dataset, draft)
 
 
 def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray, case: Case, *, unreviewed: bool = False) -> None:
