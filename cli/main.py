@@ -10,7 +10,7 @@ import typer
 
 from medcss.errors import MedcssError, out_of_memory_as
 
-from . import benchmark, data, evaluate, predict, privacy, site
+from . import benchmark, data, evaluate, predict, privacy, serve, site
 from .console import err, say
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (site, predict, evaluate, data, privacy, benchmark):
+for module in (site, predict, serve, evaluate, data, privacy, benchmark):
     app.add_typer(module.app)
 
 

@@ -8,6 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "medcss"
 LAYERS = [
     {"cli"},
+    {"server"},
     {"site", "protocols"},
     {"steps"},
     {"training", "inference", "evaluation"},
