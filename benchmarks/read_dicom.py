@@ -44,10 +44,10 @@ def memory(field: str) -> int:
 
 
 def measure(read: Callable[[Path], Callable[[], np.ndarray]], folder: Path) -> tuple[float, float, int]:
-    """Seconds, the peak's rise in volumes, and a checksum of the voxels."""
-    before, start = memory("VmRSS"), time.perf_counter()
+    """CPU seconds, the peak's rise in volumes, and a checksum of the voxels."""
+    before, start = memory("VmRSS"), time.process_time()
     voxels = read(folder)
-    seconds, peak = time.perf_counter() - start, memory("VmHWM") - before
+    seconds, peak = time.process_time() - start, memory("VmHWM") - before
     return seconds, peak / VOLUME_BYTES, zlib.crc32(np.ascontiguousarray(voxels(), np.int16).data)
 
 

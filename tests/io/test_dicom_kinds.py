@@ -138,7 +138,7 @@ def test_each_picture_is_a_case_and_a_bad_one_spoils_no_other(tmp_path):
     shutil.copy(tmp_path / "a.dcm", tmp_path / "copy.dcm")
     a, b, huge, long = find_scans(tmp_path)
     assert (a.name, b.name, b.load_image().shape) == ("P1_DX1_a", "P1_DX1_b", (24, 16, 1))
-    for case, message in ((huge, "the limit is"), (long, "too short for its 1,000,000 frames")):
+    for case, message in ((huge, "the limit is"), (long, "claims 1,000,000 frames")):
         with pytest.raises(DataError, match=message):
             case.load_image()
 
@@ -167,6 +167,13 @@ def test_any_image_with_full_geometry_is_a_volume(kind, modality, pack, image, t
     )
     assert_same_in_patient(array, affine, image.array[0], image.affine)
     assert notices == ""
+
+
+def test_cone_beam_ct_needs_no_intercept(image, tmp_path, convert):
+    dataset = another(enhanced(ct_slices(image)), SOPClassUID=uid.XRay3DCraniofacialImageStorage)
+    for group in dataset.PerFrameFunctionalGroupsSequence:
+        del group.PixelValueTransformationSequence
+    assert np.array_equal(convert(save(tmp_path / "a", dataset))[0], image.array[0] + 1024)
 
 
 def test_a_dicomdir_gives_the_files_that_it_lists(image, tmp_path, convert):

@@ -183,13 +183,15 @@ def moved(slices, image, depths, **changes):
         ({"Modality": "MR", "SliceThickness": 1.25}, "EchoTime", np.arange(7) + 0.5, [7, 7]),
         ({"Modality": "MR", "SliceThickness": 1.25}, "AcquisitionNumber", np.arange(7) + 0.5, [14]),
         ({}, "AcquisitionNumber", range(7, 14), [14]),
+        ({}, "AcquisitionTime", np.arange(7) + 0.5, [7, 7]),
+        ({}, "AcquisitionTime", range(7, 14), [14]),
     ],
 )
 def test_scans_of_one_region_are_apart_and_parts_of_one_scan_together(
     tags, keyword, depths, sizes, slices, image, folder
 ):
-    first = moved(slices, image, range(7), **tags, **{keyword: 1})
-    second = moved(slices, image, depths, **tags, **{keyword: 2}, InstanceNumber=20)
+    first = moved(slices, image, range(7), **tags, **{keyword: "10"})
+    second = moved(slices, image, depths, **tags, **{keyword: "11"}, InstanceNumber=20)
     assert [case.load_image().shape[2] for case in find_scans(save_all(folder, first + second))] == sizes
 
 

@@ -289,3 +289,12 @@ def test_a_template_is_extended_a_damaged_set_is_refused_and_none_gives_a_notice
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(DataError, match="RS: truncated"):
         predict(tmp_path, tmp_path / "out", masks, append=True)
+
+
+def test_a_set_that_is_nested_too_deep_is_not_extended(clinical, masks, tmp_path):
+    inner = item()
+    for _ in range(40):
+        inner = item(ContentSequence=[inner])
+    edit(clinical, lambda dataset: dataset.update(inner))
+    with pytest.raises(DataError, match=r"RS: .* nested more than 32 deep"):
+        predict(tmp_path, tmp_path / "out", masks, append=True)

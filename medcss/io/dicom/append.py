@@ -29,6 +29,7 @@ def build(structures: Sequence[CodedMask], stack: Stack, existing: Path) -> Data
     """A new, unapproved instance in a new series, which names `existing` as its predecessor."""
     with reading(existing, "an RTSTRUCT"):
         base = pydicom.dcmread(existing, force=True)
+        _freeze_contours(base)
         decode_text(base)
         structures = list(_beside(structures, base, existing))
         predecessor = item(ReferencedSOPClassUID=base.SOPClassUID, ReferencedSOPInstanceUID=base.SOPInstanceUID)
@@ -45,6 +46,13 @@ def build(structures: Sequence[CodedMask], stack: Stack, existing: Path) -> Data
         if element.tag not in dataset and element.keyword not in NOT_INHERITED and element.tag.group > 2:
             dataset.add(element)
     return dataset
+
+
+def _freeze_contours(base: Dataset) -> None:
+    """Carry the points as bytes: as numbers they take a hundred times their size. An implicit VR shows no type."""
+    for contour in nested([base], "ROIContour", "Contour"):
+        if text := raw(contour, "ContourData"):
+            contour.add_new("ContourData", "OB", (text + " " * (len(text) % 2)).encode("latin-1"))
 
 
 def _beside(structures: Iterable[CodedMask], base: Dataset, existing: Path) -> Iterator[CodedMask]:

@@ -129,7 +129,7 @@ def export_cases(root: Path, files: Iterable[Path], *, with_labels: bool) -> lis
         export.unread["damaged pictures"] = [file.path for file in export.bad_pictures]
     if export.unread:
         kinds = listed(f"{kind} ({len(paths)}, such as {paths[0].name})" for kind, paths in export.unread.items())
-        notice(f"{root}: left out DICOM that is no scan, RTSTRUCT or SEG: {kinds}")
+        notice(f"{root}: left out DICOM of kinds that medcss does not segment: {kinds}")
     mention_unread(root if root.is_dir() or root in export.others else root.parent, export.others)
     if with_labels:
         names = dict(_with_labelled_frames_apart(names, export.drawings))

@@ -12,6 +12,7 @@ import pydicom
 from pydicom import Dataset
 from pydicom.pixels import apply_color_lut, apply_modality_lut
 
+from medcss.errors import DataError
 from medcss.io.dicom.frames import Reference, is_placed, macro, numbers, pixel_shape, plane_of, raw
 from medcss.io.dicom.pixels import decode
 from medcss.io.dicom.series import Series
@@ -19,6 +20,7 @@ from medcss.io.grid import LPS, affine_of
 from medcss.io.guards import check_affine, check_size, notice, reading
 from medcss.io.volume import Volume
 
+MAX_FRAMES = 20_000
 CENTIMETRES = 3
 """As PhysicalUnitsXDirection says it."""
 ON_OWN_SCALE = ("CT", "MR", "PT")
@@ -45,8 +47,8 @@ class DicomPicture:
     def of(cls, path: Path, dataset: Dataset, series: Series) -> Self:
         """With all the frames of a file."""
         shape, count = pixel_shape(path, dataset)
-        if count > path.stat().st_size:
-            raise EOFError(f"too short for its {count:,} frames")
+        if count > MAX_FRAMES:
+            raise DataError(f"{path}: claims {count:,} frames, and the limit is {MAX_FRAMES:,}. Export a shorter clip.")
         return cls(series, tuple(Plane(path, raw(dataset, "SOPInstanceUID"), index) for index in range(count)), shape)
 
     @property

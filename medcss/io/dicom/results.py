@@ -19,11 +19,11 @@ from medcss.io.checksum import stamp_of_slices
 from medcss.io.dicom.provenance import MAKER, UNREVIEWED
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import reading
-from medcss.io.library_warnings import hiding_warnings
 from medcss.io.style import Code, Style, colour_of
 from medcss.io.volume import Segmentation
 
 SERIES_NUMBER = 9000
+MAX_NESTING = 32
 BLANKABLE = {
     # The standard lets these be empty. Anonymisers drop them, or fill them with what no reader accepts.
     **dict.fromkeys(("PatientID", "PatientName", "ReferringPhysicianName"), r".*"),
@@ -67,22 +67,17 @@ def stamp_of(structures: Sequence[CodedMask]) -> str:
     return stamp_of_slices(pixels)
 
 
-def save(dataset: Dataset, path: Path) -> None:
-    """Write a result, all in UTF-8. pydicom would keep the bytes of names and of items copied from the source."""
-    with hiding_warnings():
-        decode_text(dataset)
-        dataset.save_as(path, enforce_file_format=True)
-
-
-def decode_text(dataset: Dataset) -> None:
-    """Decode each value, in place, from the character set that it was read with."""
+def decode_text(dataset: Dataset, depth: int = 0) -> None:
+    """Decode each value in place, so that it is written in UTF-8. pydicom would keep the bytes of what was copied."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"sequences nested more than {MAX_NESTING} deep")
     for element in dataset:
         if element.VR == "PN" and element.value:
             names = element.value if isinstance(element.value, MultiValue) else [element.value]
             element.value = "\\".join(map(str, names))
         elif element.VR == "SQ":
             for inner in element.value:
-                decode_text(inner)
+                decode_text(inner, depth + 1)
                 inner.pop("SpecificCharacterSet", None)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from pydicom import Dataset
-from pydicom.uid import SecondaryCaptureImageStorage
+from pydicom.uid import UID, SecondaryCaptureImageStorage
 
 from medcss.errors import DataError
 from medcss.io.channel_names import ChannelName, sequence_name
@@ -36,14 +36,22 @@ class Series:
     frame_of_reference: str
     channel: ChannelName | None
     """What it is among the channels of a scan, if that can be told."""
+    is_calibrated_ct: bool
+    """Whether its class promises Hounsfield units. Cone-beam CT and secondary captures do not."""
     frames: list[Frame] = field(default_factory=list)
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
         """From any one of its files."""
-        tags = (raw(dataset, keyword) for keyword in ("Modality", "SeriesNumber", "FrameOfReferenceUID"))
-        modality, number, frame = tags
-        return cls(raw(dataset, "SeriesInstanceUID"), patient_of(dataset), modality, number, frame, _channel(dataset))
+        return cls(
+            uid=raw(dataset, "SeriesInstanceUID"),
+            patient=patient_of(dataset),
+            modality=raw(dataset, "Modality"),
+            number=raw(dataset, "SeriesNumber"),
+            frame_of_reference=raw(dataset, "FrameOfReferenceUID"),
+            channel=_channel(dataset),
+            is_calibrated_ct=UID(raw(dataset, "SOPClassUID")).name.endswith("CT Image Storage"),
+        )
 
     @property
     def known_modality(self) -> str | None:
@@ -119,7 +127,7 @@ class DicomScan:
     def _check_intercepts(self, image: Volume) -> None:
         """CT must state its intercept. Without one it is read only if its values are Hounsfield units as they are."""
         lacking = [frame for frame in self.frames if not frame.has_intercept]
-        if image.modality != "CT" or not lacking:
+        if not (lacking and image.modality == "CT" and self.series.is_calibrated_ct):
             return
         if any(frame.intercept for frame in self.frames) or not may_be_hounsfield(image.array[0]):
             raise DataError(

@@ -142,10 +142,7 @@ def _split(frames: list[Frame], modality: str) -> Iterator[tuple[str, list[Frame
     for kind in VARIANTS if positions > 1 else ():
         if repeats and kind == "phase" and (phases := _by_rank(frames, _trigger_time)):
             return parted(kind, phases)
-        by_value: dict[tuple[str, ...], list[Frame]] = {}
-        for frame in by_number:
-            by_value.setdefault(frame.variant[kind], []).append(frame)
-        parts = list(by_value.values())
+        parts = _by_value(by_number, [frame.variant[kind] for frame in by_number])
         if len(parts) == 1:
             continue
         # A part may lack a slice, which its own check will name. A tag that varies along the scan gives slivers.
@@ -154,7 +151,16 @@ def _split(frames: list[Frame], modality: str) -> Iterator[tuple[str, list[Frame
             return parted(kind, parts)
     if repeats and (times := _by_rank(frames, _acquisition_time)):
         return parted("time", times)
+    if modality == "CT" and _interleaved(parts := _by_value(by_number, [frame.acquired for frame in by_number])):
+        return parted("acquisition", parts)
     return iter([("", frames)])
+
+
+def _by_value(frames: Sequence[Frame], values: Sequence[tuple[str, ...]]) -> list[list[Frame]]:
+    groups: dict[tuple[str, ...], list[Frame]] = {}
+    for frame, value in zip(frames, values, strict=True):
+        groups.setdefault(value, []).append(frame)
+    return list(groups.values())
 
 
 def _interleaved(parts: Sequence[Sequence[Frame]]) -> bool:

@@ -10,6 +10,7 @@ from medcss.io.dicom import append, results, write_rtstruct, write_seg
 from medcss.io.dicom.pictures import DicomPicture
 from medcss.io.dicom.series import DicomScan
 from medcss.io.guards import notice, reading
+from medcss.io.library_warnings import hiding_warnings
 from medcss.io.style import Style
 from medcss.io.volume import Segmentation
 
@@ -45,5 +46,6 @@ def write_result(
                 f"{scan.files[0]}: an RTSTRUCT needs a DICOM volume, and a SEG a volume or a single picture. "
                 "Choose --format nifti."
             )
-    with atomic_path(path) as draft:
-        results.save(dataset, draft)
+        results.decode_text(dataset)
+    with atomic_path(path) as draft, hiding_warnings():
+        dataset.save_as(draft, enforce_file_format=True)
