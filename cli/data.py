@@ -1,6 +1,6 @@
 """Looking at data before it is learned: `check` and `convert`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,7 +41,10 @@ def check(
     """Read a whole data set, and list its cases and every problem in it."""
     from medcss.io.check import check
 
-    report = check(data, structures, styles=_styles(config), sheet=overlay, reviewed=reviewed, overwrite=overwrite)
+    styles, channels = _settings(config)
+    report = check(
+        data, structures, styles=styles, sheet=overlay, reviewed=reviewed, overwrite=overwrite, channels=channels
+    )
     if as_json:
         print_json(report)
     elif report.cases:
@@ -65,24 +68,26 @@ def convert(
     """Write a scan, or its labels, as NIfTI, exactly as medcss reads it."""
     from medcss.io.convert import convert
 
-    done = convert(
-        source, output, labels=labels, structures=structures, case=case, styles=_styles(config), overwrite=overwrite
-    )
+    styles, _ = _settings(config)
+    done = convert(source, output, labels=labels, structures=structures, case=case, styles=styles, overwrite=overwrite)
     if as_json:
         print_json(done)
         return
-    say(f"{done.case}: {done.modality or 'scan'} of {_by(done.shape)} voxels, each {_by(done.spacing_mm)} mm")
+    size = f"each {_by(done.spacing_mm)} mm" if done.spacing_mm else "of unknown size"
+    say(f"{done.case}: {done.modality or 'scan'} of {_by(done.shape)} voxels, {size}")
     if done.labels:
         say("Labels: " + ", ".join(f"{name}={value}" for name, value in done.labels.items()))
     say("Wrote " + " and ".join(map(str, done.files)))
 
 
-def _styles(config: Path | None) -> dict[str, "Style"]:
+def _settings(config: Path | None) -> tuple[dict[str, "Style"], Sequence[str]]:
+    """A config's styles, and the DICOM series that it joins as channels."""
     if config is None:
-        return {}
+        return {}, ()
     from medcss.config import load_config
 
-    return load_config(file=config).structures
+    loaded = load_config(file=config)
+    return loaded.structures, loaded.dicom.channels
 
 
 def _by(numbers: Iterable[float]) -> str:
@@ -91,7 +96,8 @@ def _by(numbers: Iterable[float]) -> str:
 
 def _print_check(report: "CheckReport") -> None:
     def row(case: "CaseFacts") -> tuple[object, ...]:
-        scan = (case.modality or "-", case.channels, _by(case.shape), _by(case.spacing_mm))
+        channels = ", ".join(case.channel_names) or case.channels
+        scan = (case.modality or "-", channels, _by(case.shape), _by(case.spacing_mm or ()) or "unknown")
         return case.name, case.patient, *scan, f"{len(case.volumes_ml)} of {len(report.structures)}"
 
     print_table(
@@ -99,11 +105,13 @@ def _print_check(report: "CheckReport") -> None:
         ("case", "patient", "modality", "channels", "voxels", "spacing (mm)", "structures"),
         map(row, report.cases),
     )
+    units = {structure.size_unit for structure in report.structures}
+    unit = " or ".join(sorted(units)).replace("mm2", "mm²")
     print_table(
         "Structures",
-        ("structure", "annotated in", "empty in", "median (ml)", "range (ml)"),
+        ("structure", "annotated in", "empty in", f"median ({unit})", f"range ({unit})"),
         (
-            (s.name, s.annotated, s.empty, f"{s.median_ml:.1f}", f"{s.smallest_ml:.1f} to {s.largest_ml:.1f}")
+            (s.name, s.annotated, s.empty, f"{s.median:.1f}", f"{s.smallest:.1f} to {s.largest:.1f}")
             for s in report.structures
         ),
     )

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from medcss.errors import DataError
-from medcss.io.grid import place, transform
+from medcss.io.grid import transform
 from medcss.io.guards import check_size, notice, sized
+from medcss.io.placement import place
 from medcss.io.volume import Volume
 
 COVERAGE_POINTS = 16

@@ -158,14 +158,13 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
 
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:
     sizes = {name: mask.voxels * image.voxel_size for name, mask in labels.masks.items()}
-    spacing = tuple(image.spacing[: 2 if image.is_2d else 3].round(4).tolist())
     return CaseFacts(
         name=case.name,
         patient=patient,
         modality=image.modality,
         channels=len(image.array),
         shape=image.shape,
-        spacing_mm=spacing if image.has_spacing else None,
+        spacing_mm=image.spacing_mm,
         volumes_ml=sizes if image.size_unit == "ml" else {},
         sparse=tuple(labels.skipped),
         sizes=sizes,

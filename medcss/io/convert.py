@@ -13,8 +13,7 @@ from medcss.io.dataset import files_behind, find_scans, select
 from medcss.io.formats.files import is_nifti, suffix_of
 from medcss.io.formats.label_files import LabelMap, read_layers
 from medcss.io.guards import notice, reading
-from medcss.io.layouts.datalist import Legend
-from medcss.io.layouts.folders import legend_beside
+from medcss.io.layouts.legend import Legend, Legends
 from medcss.io.names import Selection, Spellings, ValueTable, fold, listed
 from medcss.io.outputs.folder import OutputFile, origin_from
 from medcss.io.outputs.labels_json import LabelsJson
@@ -26,29 +25,54 @@ from medcss.io.volume import Volume
 
 @dataclass(frozen=True)
 class Conversion:
+    """What `convert` wrote."""
+
     case: str
     modality: str | None
     shape: tuple[int, ...]
-    spacing_mm: tuple[float, ...]
+    spacing_mm: tuple[float, ...] | None
+    """Two numbers for a 2-D image, and None if the pixel size is unknown."""
     labels: Mapping[str, int]
+    """Each structure's value, if labels were written."""
     files: tuple[Path, ...]
 
 
 def convert(
     source: str | Path,
-    output: Path,
+    output: str | Path,
     *,
-    labels: Path | None = None,
+    labels: str | Path | None = None,
     structures: str | Sequence[str] | None = None,
     case: str | None = None,
     styles: Mapping[str, Style] = {},
     overwrite: bool = False,
 ) -> Conversion:
-    """Write the scan at `source` as NIfTI or, given `labels`, those on its grid with `labels.json` beside them.
+    """Write a scan as NIfTI exactly as medcss reads it or, given `labels`, those on the scan's grid.
 
-    `case` chooses among several scans at `source`. `overwrite` allows replacing files that medcss did not write, or
-    that were changed since.
+    Args:
+        source: A scan's file or DICOM folder, or a data set.
+        output: The .nii.gz or .nii file to write. Labels get a `labels.json` beside it.
+        labels: An RTSTRUCT, a SEG, a .seg.nrrd or a label map, to write in place of the scan.
+        structures: Only these of `labels`, as in "liver,spleen", or "liver=1,spleen=2" for a label map.
+        case: Which scan, if `source` holds several.
+        styles: The config's aliases.
+        overwrite: Allow replacing files that medcss did not write, or that were changed since.
+
+    Returns:
+        The scan's geometry, the label values and the files.
+
+    Raises:
+        DataError: If the scan or the labels cannot be read, or do not fit each other.
+        OutputError: If a file is in the way.
+
+    Example:
+        >>> from medcss.phantom import write_cohort
+        >>> cohort = write_cohort("scans/cohort.json", range(2))
+        >>> done = convert(cohort, "out/scan.nii.gz", case="phantom_001")
+        >>> done.modality, done.shape, done.spacing_mm
+        ('CT', (72, 56, 24), (4.0, 4.0, 6.0))
     """
+    output, labels = Path(output), Path(labels) if labels else None
     if not is_nifti(output):
         raise DataError(f"{output}: convert writes NIfTI. End the name with .nii.gz or .nii.")
     if structures is not None and labels is None:
@@ -75,7 +99,7 @@ def convert(
             legend.write(values)
         write_nifti(output, array, image.affine, chosen, unreviewed=unreviewed)
     files = (output, legend.path) if labels else (output,)
-    return Conversion(chosen.name, image.modality, image.shape, tuple(image.spacing.round(4).tolist()), values, files)
+    return Conversion(chosen.name, image.modality, image.shape, image.spacing_mm, values, files)
 
 
 def _choose(source: Path, cases: Sequence[Case], name: str | None, labels: Path | None) -> Case:
@@ -116,7 +140,9 @@ def _numbered(names: Sequence[str], in_use: ValueTable) -> dict[str, int]:
 def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotation:
     # The labels.json beside a file may be from the conversion of another, so it is used only where a name needs it.
     unnumbered = len(selection.names) > len(selection.values)
-    legend = legend_beside(path.parent, selection.values) if unnumbered else Legend(path, {}, selection.values)
+    legend = (
+        Legends(path.parent, selection.values).of(path.parent) if unnumbered else Legend(path, {}, selection.values)
+    )
     annotation = legend.annotation(path)
     if annotation.names or not isinstance(annotation, LabelMap):
         return annotation
@@ -127,14 +153,14 @@ def _file_annotation(path: Path, image: Volume, selection: Selection) -> Annotat
 def _drawn_on(cases: Sequence[Case], path: Path) -> list[tuple[Case, Annotation]]:
     """The cases that an RTSTRUCT or SEG fits, each with its labels."""
     from medcss.io.dicom.drawings import LABEL_CLASSES, read_drawings
+    from medcss.io.dicom.export import SCANS
     from medcss.io.dicom.frames import open_dataset, raw
-    from medcss.io.dicom.series import DicomScan
 
     with reading(path, "RTSTRUCT or SEG"):
         if raw(dataset := open_dataset(path), "SOPClassUID") not in LABEL_CLASSES:
-            raise DataError(f"{path}: holds no labels. Give an RTSTRUCT, a SEG, or a NIfTI, NRRD or MetaImage file.")
+            raise DataError(f"{path}: holds no labels. Give an RTSTRUCT, a SEG, or a label map such as NIfTI.")
         drawings = read_drawings(path, dataset)
-    scans = {case.scan: case for case in cases if isinstance(case.scan, DicomScan)}
+    scans = {case.scan: case for case in cases if isinstance(case.scan, SCANS)}
     matches = {drawing: drawing.candidates(list(scans)) for drawing in drawings}
     if not drawings:
         raise DataError(f"{path}: has no closed contour. Give a structure set in which something is drawn.")

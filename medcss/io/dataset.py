@@ -1,4 +1,4 @@
-"""From a path that a user gives to cases, whatever the layout."""
+"""A data set: the cases at a path, and the structures that are chosen from them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,18 +6,14 @@ from pathlib import Path
 
 from medcss.errors import DataError
 from medcss.io.case import Case
-from medcss.io.case_names import with_distinct_names
 from medcss.io.channel_names import ChannelSets
-from medcss.io.formats.files import entries, suffix_of
 from medcss.io.formats.label_files import SlicerSegments
 from medcss.io.guards import notice
-from medcss.io.layouts.datalist import datalist_cases
-from medcss.io.layouts.folders import file_case, loose_cases, paired_cases, totalsegmentator_cases
-from medcss.io.names import Selection, Spellings, ValueTable, listed
+from medcss.io.layouts.discovery import discover
+from medcss.io.names import Selection, Spellings, listed
 from medcss.io.review import without_unreviewed
 from medcss.io.spelling import Spelling, mention_spellings
 from medcss.io.style import Appearance, Style
-from medcss.io.walk import walk
 
 __all__ = ["Case", "Dataset", "files_behind", "find_scans", "read_dataset"]
 
@@ -57,7 +53,7 @@ def read_dataset(
     from medcss.io.dicom.curation import curate
 
     selection = Selection.parse(structures)
-    found = _discover(Path(path), selection.values, all_scans=False)
+    found = discover(Path(path), selection.values, all_scans=False)
     spell = Spellings(styles, known)
     wanted = tuple(map(spell, selection.names))
     cases = found if reviewed else without_unreviewed(Path(path), found, wanted, spell)
@@ -76,7 +72,7 @@ def find_scans(path: str | Path, *, channels: ChannelSets = (), append: bool = F
     """
     from medcss.io.dicom.curation import for_prediction
 
-    return for_prediction(Path(path), _discover(Path(path), {}, all_scans=True), channels, append=append)
+    return for_prediction(Path(path), discover(Path(path), {}, all_scans=True), channels, append=append)
 
 
 def files_behind(path: str | Path, cases: Sequence[Case]) -> list[Path]:
@@ -114,49 +110,6 @@ def _why_no_structures(where: Path, cases: Sequence[Case]) -> str:
     if sum(len(case.annotations) for case in cases) > len(unreadable):
         return f"{where}: its labels have no names. Give them, as in --structures liver=1,spleen=2."
     return "\n".join(unreadable) or (
-        f"{where}: has scans but no labels. Give a datalist, an nnU-Net or TotalSegmentator folder, "
-        "images/ with labels/, or a DICOM export with RTSTRUCT or SEG."
+        f"{where}: has scans but no labels. Put them in labels/ under their scans' names, or beside their scans "
+        "with names that end in _seg, or give a datalist, or a DICOM export with RTSTRUCT or SEG."
     )
-
-
-def _discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, ...]:
-    if not path.exists():
-        raise DataError(f"{path}: no such file or folder. Check the path.")
-    if (path / "dataset.json").is_file():
-        path = path / "dataset.json"
-    if path.is_dir():
-        cases = (
-            paired_cases(path, given)
-            or totalsegmentator_cases(path)
-            or _unsorted_cases(path, with_labels=not all_scans)
-        )
-    elif path.suffix.lower() == ".json":
-        cases = datalist_cases(path, given, with_test=all_scans)
-    else:
-        cases = [file_case(path)] if suffix_of(path) else _unsorted_cases(path, with_labels=not all_scans)
-    if not cases:
-        raise DataError(f"{path}: holds no scan that medcss reads. {_remedy_for_no_scan(path)}")
-    return with_distinct_names(cases)
-
-
-def _remedy_for_no_scan(path: Path) -> str:
-    datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
-    if datalists:
-        return f"Name one of its datalists: {listed(datalists)}."
-    hidden = [entry.name for entry in sorted(path.glob(".*")) if entry.is_dir()]
-    if hidden:
-        return f"Hidden folders are not searched, so name the one with the scans: {listed(hidden)}."
-    if path.is_dir() and not entries(path):
-        return "Check the path."
-    return (
-        "Give a folder of .nii, .nii.gz, .nrrd or .mha files, a data set, or a DICOM export of CT, MR or PET. "
-        "Unpack an archive first."
-    )
-
-
-def _unsorted_cases(path: Path, *, with_labels: bool) -> list[Case]:
-    from medcss.io.dicom.export import export_cases  # pydicom takes a while to import
-
-    loose = loose_cases(path)
-    taken = {file for case in loose for file in case.files}
-    return loose + export_cases(path, (file for file in walk(path) if file not in taken), with_labels=with_labels)

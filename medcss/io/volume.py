@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
 from medcss.errors import DataError
+from medcss.io import interop
 from medcss.io.boxes import Box, bounding_box, hull, intersect, relative, sizes
+from medcss.io.formats.stored import Stored
 from medcss.io.guards import check_affine, check_size, finite
+
+if TYPE_CHECKING:
+    from monai.data import MetaTensor
+    from nibabel import Nifti1Image
+    from nibabel.spatialimages import SpatialImage
+    from SimpleITK import Image
 
 SizeUnit = Literal["ml", "mm2", "pixels"]
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -17,7 +25,24 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """A scan on a regular grid, in the axis order of its file."""
+    """A scan on a regular grid, in the axis order of its file.
+
+    Args:
+        array: (channel, i, j, k) real numbers, or (i, j, k) for one channel, or (i, j) for one slice. NaN and infinite
+            voxels become background in a copy, with a notice: air in CT, and else the channel's lowest value. A clean
+            array is not copied.
+        affine: 4 x 4, from voxel indices to RAS+ millimetres, as in nibabel.
+        modality: A DICOM code such as "CT" or "MR", if it is known.
+
+    Raises:
+        DataError: If the array's shape or type, or the affine, cannot be those of a scan.
+
+    Example:
+        >>> import numpy as np
+        >>> scan = Volume(np.zeros((64, 48, 20), np.int16), np.diag([1.0, 1.0, 5.0, 1.0]), "CT")
+        >>> scan.array.shape, scan.spacing_mm, scan.size_unit
+        ((1, 64, 48, 20), (1.0, 1.0, 5.0), 'ml')
+    """
 
     array: np.ndarray
     """(channel, i, j, k), finite, of any real type. Hounsfield units for CT."""
@@ -76,6 +101,7 @@ class Volume:
             slice does on a radiologist's screen.
 
         Example:
+            >>> import numpy as np
             >>> picture = Volume.from_pixels(np.zeros((270, 400), np.uint8))
             >>> picture.shape, picture.is_2d, picture.size_unit
             ((400, 270, 1), True, 'pixels')
@@ -87,6 +113,63 @@ class Volume:
         affine = np.diag([-across, -down, 1.0, 1.0])
         array = np.atleast_3d(pixels).T[..., None]
         return cls(array, affine, modality, has_spacing=spacing is not None, rgb=pixels.ndim == 3)
+
+    @classmethod
+    def from_nibabel(cls, image: "SpatialImage", modality: str | None = None) -> Self:
+        """From an image of nibabel, whose fourth axis becomes the channels.
+
+        Raises:
+            DataError: If it is no such image, or is 3-D and has no orientation.
+
+        Example:
+            >>> from medcss.phantom import patient
+            >>> nifti = patient(0)[0].to_nibabel()
+            >>> nifti.shape, Volume.from_nibabel(nifti, "CT").array.shape
+            ((72, 56, 24), (1, 72, 56, 24))
+        """
+        return cls._from_voxels(*interop.from_nibabel(image), modality)
+
+    @classmethod
+    def from_simpleitk(cls, image: "Image", modality: str | None = None) -> Self:
+        """From an image of SimpleITK, whose components or fourth axis become the channels.
+
+        Example:
+            >>> import SimpleITK as sitk
+            >>> Volume.from_simpleitk(sitk.Image([64, 48, 20], sitk.sitkInt16), "MR").shape
+            (64, 48, 20)
+        """
+        return cls._from_voxels(*interop.from_simpleitk(image), modality)
+
+    @classmethod
+    def from_metatensor(cls, tensor: "MetaTensor", modality: str | None = None) -> Self:
+        """From one scan as MONAI's `LoadImage` and transforms give it, with or without a first axis of channels.
+
+        Give CT in Hounsfield units: medcss normalises intensities itself.
+
+        Example:
+            >>> from medcss.phantom import patient
+            >>> tensor = patient(0)[0].to_metatensor()
+            >>> tuple(tensor.shape), Volume.from_metatensor(tensor, "CT").spacing_mm
+            ((1, 72, 56, 24), (4.0, 4.0, 6.0))
+        """
+        return cls._from_voxels(*interop.from_metatensor(tensor), modality)
+
+    @classmethod
+    def _from_voxels(cls, array: np.ndarray, affine: np.ndarray | None, modality: str | None) -> Self:
+        stored = Stored.of("the image", array, affine)
+        return cls(stored.array, stored.affine, modality, has_spacing=stored.has_spacing)
+
+    def to_nibabel(self) -> "Nifti1Image":
+        """As a NIfTI image that shares its voxels. Several channels are its fourth axis."""
+        return interop.to_nibabel(self.array, self.affine)
+
+    def to_simpleitk(self) -> "Image":
+        """As a 3-D image of SimpleITK, in its LPS+ space. Several channels are its components."""
+        return interop.to_simpleitk(self.array, self.affine)
+
+    def to_metatensor(self) -> "MetaTensor":
+        """As a MetaTensor of MONAI, with the channels first."""
+        return interop.to_metatensor(self.array, self.affine)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,6 +185,11 @@ class Volume:
     def spacing(self) -> np.ndarray:
         """Millimetres between voxels along i, j and k, or ones unless it `has_spacing`."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def spacing_mm(self) -> tuple[float, ...] | None:
+        """The spacing to report: two numbers for a 2-D image, and None if the pixel size is unknown."""
+        return tuple(self.spacing[: 2 if self.is_2d else 3].round(4).tolist()) if self.has_spacing else None
 
     @property
     def voxel_ml(self) -> float:
@@ -208,7 +296,19 @@ class Labels:
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
-    """Structures on the grid of `image`."""
+    """Structures on the grid of `image`, as `Site.segment` returns them: each whole, and all in one label map.
+
+    Example:
+        >>> from medcss.io.overlap import label_map
+        >>> from medcss.io.volume import Mask
+        >>> from medcss.phantom import patient
+        >>> image, organs = patient(0)
+        >>> masks, values = {"liver": Mask.of(organs["liver"])}, {"liver": 1}
+        >>> result = Segmentation(image, masks, values, label_map(masks, values, image.shape))
+        >>> result.masks["liver"].full().shape, round(result.sizes["liver"]), image.size_unit
+        ((72, 56, 24), ..., 'ml')
+        >>> result.to_nibabel().to_filename("liver.nii.gz")
+    """
 
     image: Volume
     masks: Mapping[str, Mask]
@@ -221,3 +321,20 @@ class Segmentation:
     """For each structure that was looked for, an estimate of its mask's Dice."""
     notes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Reasons to review a structure's mask."""
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """Of each structure whole, in the image's `size_unit`."""
+        return {name: mask.voxels * self.image.voxel_size for name, mask in self.masks.items()}
+
+    def to_nibabel(self) -> "Nifti1Image":
+        """The label map, as a NIfTI image."""
+        return interop.to_nibabel(self.label_map[None], self.image.affine)
+
+    def to_simpleitk(self) -> "Image":
+        """The label map, as an image of SimpleITK."""
+        return interop.to_simpleitk(self.label_map[None], self.image.affine)
+
+    def to_metatensor(self) -> "MetaTensor":
+        """The label map, as a MetaTensor of MONAI with one channel."""
+        return interop.to_metatensor(self.label_map[None], self.image.affine)

@@ -8,8 +8,11 @@ from medcss.io.guards import notice
 from medcss.io.names import listed
 
 MAX_DEPTH = 100
-DOCUMENT_SUFFIXES = {".csv", ".htm", ".html", ".ini", ".json", ".log", ".md", ".pdf", ".toml", ".tsv", ".txt", ".yaml"}
-DOCUMENT_NAMES = {"dicomdir", "licence", "license", "readme", "thumbs.db"}
+DOCUMENT_SUFFIXES = {
+    *(".bval", ".bvec", ".cfg", ".csv", ".ctbl", ".docx", ".htm", ".html", ".ini", ".json", ".label", ".log", ".md"),
+    *(".pdf", ".toml", ".tsv", ".txt", ".xlsx", ".yaml", ".yml"),
+}
+DOCUMENT_NAMES = {"changes", "dicomdir", "licence", "license", "readme", "thumbs.db"}
 
 
 def walk(root: Path) -> Iterator[Path]:
@@ -39,12 +42,16 @@ def walk(root: Path) -> Iterator[Path]:
         waiting += [(path, depth + 1) for path in reversed(folders)]
 
 
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in DOCUMENT_SUFFIXES or path.name.lower() in DOCUMENT_NAMES
+
+
 def mention_unread(root: Path, paths: Iterable[Path]) -> None:
     """Name, in one line, the files that belong to no case, with an example of each kind. Documents do not count."""
     kinds: dict[str, list[Path]] = {}
     for path in paths:
         suffix = path.suffix.lower()
-        if suffix not in DOCUMENT_SUFFIXES and path.name.lower() not in DOCUMENT_NAMES:
+        if not is_document(path):
             kinds.setdefault("" if suffix[1:].isdecimal() else suffix, []).append(path)
     if kinds:
         examples = listed(

@@ -51,11 +51,15 @@ def assert_same_in_patient(array, affine, expected, expected_affine, mm=0.02, rt
 
 
 def save(path, array, affine):
-    """Write with a library that is not medcss: nibabel for NIfTI, and ITK for the rest."""
+    """Write with a library that is not medcss: nibabel for NIfTI and MGH, and ITK for the rest."""
     path.parent.mkdir(parents=True, exist_ok=True)
     array = array.astype(np.uint8) if array.dtype == bool else array
     lower = path.with_name(path.name.lower())
-    if ".nii" in lower.name:
+    if lower.suffix in (".mgz", ".mgh"):
+        nibabel.MGHImage(array, affine).to_filename(lower)
+    elif lower.suffix == ".hdr":
+        nibabel.Nifti1Pair(array, affine).to_filename(lower)
+    elif ".nii" in lower.name:
         nibabel.Nifti1Image(array, affine, dtype=array.dtype).to_filename(lower)
     else:
         image, lps = sitk.GetImageFromArray(array.transpose(2, 1, 0, *range(3, array.ndim))), FLIP_XY @ affine

@@ -121,7 +121,7 @@ def test_paired_folders_need_names_and_partners(medcss, tmp_path):
     assert read_dataset(tmp_path).structures == ("ring", "organ")
     (tmp_path / "labels/c0.nii.gz").rename(tmp_path / "labels/c9.nii.gz")
     problems = medcss("check", tmp_path, "--json", code=1).json["problems"]
-    assert ["c0.mha: has no label" in problems[0], "c9.nii.gz: no such file" in problems[1]] == [True, True]
+    assert ["c0.mha: has no label" in problems[0], "c9.nii.gz: no scan in" in problems[1]] == [True, True]
 
 
 def test_a_datalist_as_windows_saves_it_reads_like_a_clean_one(medcss, tmp_path):
@@ -260,7 +260,7 @@ def test_a_second_file_of_an_nnunet_case_is_not_passed_over(name, image, masks, 
         (paired, "images/c7.npy"),
         (paired, "labels/later/c7.nii.gz"),
         (totalsegmentator, "c0/segmentations/spleen.stl"),
-        (totalsegmentator, "c7/scan.nii.gz"),
+        (totalsegmentator, "c0/photo.jpg"),
         (dicom, "deep/c7.zip"),
         (dicom, "deep/c7/scan.nii.gz"),
     ],

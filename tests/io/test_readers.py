@@ -19,6 +19,17 @@ def volume_file(name):
     return lambda folder, image: save(folder / name, image.array[0], image.affine)
 
 
+def detached(name):
+    """The header's folder, in which the last file holds the voxels."""
+    return lambda folder, image: volume_file(name)(folder, image).parent
+
+
+def analyze(folder, image):
+    folder.mkdir()
+    nibabel.Spm2AnalyzeImage(image.array[0], image.affine).to_filename(folder / "a.hdr")
+    return folder / "a.hdr"
+
+
 def nifti2(folder, image):
     folder.mkdir()
     header = nibabel.Nifti2Header(endianness=">")
@@ -58,6 +69,9 @@ def transcoded(syntax):
 
 WRITERS = {
     **{name: volume_file(name) for name in ("a.nii", "a.nii.gz", "a.nrrd", "a.mha", "A.NII.GZ", "A.Nrrd", "A.MHA")},
+    **{name: volume_file(name) for name in ("a.mgz", "a.mgh")},
+    **{name: detached(name) for name in ("a.mhd", "a.nhdr", "a.hdr")},
+    "Analyze with SPM's matrix": analyze,
     "big-endian NIfTI-2": nifti2,
     "explicit": series(uid.ExplicitVRLittleEndian),
     "implicit": series(uid.ImplicitVRLittleEndian),
@@ -78,7 +92,7 @@ def test_gives_the_same_volume_without_a_notice(write, image, convert, tmp_path)
     assert (array.dtype, notices) == (np.int16, "")
 
 
-@pytest.mark.parametrize("name", ["a.nii.gz", "a.nrrd", "a.mha", "explicit"])
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.nrrd", "a.mha", "a.mgz", "explicit"])
 def test_all_48_axis_orders_are_the_same_in_the_patient(name, image, tmp_path):
     for n, order in enumerate(AXIS_ORDERS):
         array, affine = reorder(image.array[0], image.affine, *order)

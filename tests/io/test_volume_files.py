@@ -1,4 +1,4 @@
-"""Headers, voxels and labels of NIfTI, NRRD and MetaImage files."""
+"""Headers, voxels and labels of volume files."""
 
 import gzip
 import json
@@ -9,8 +9,20 @@ import nrrd
 import numpy as np
 import pytest
 
+from medcss.errors import DataError
 from medcss.io.dataset import find_scans, read_dataset
-from tests.io.phantom import AXIS_ORDERS, FLIP_XY, assert_same_in_patient, numbered, reorder, save, write_datalist
+from medcss.io.formats.label_files import LabelMap
+from medcss.io.volume import Volume
+from tests.io.phantom import (
+    AXIS_ORDERS,
+    FLIP_XY,
+    assert_same_in_patient,
+    numbered,
+    phantom,
+    reorder,
+    save,
+    write_datalist,
+)
 
 
 def shifted(affine, voxels):
@@ -69,21 +81,21 @@ def test_metres_and_a_slope_are_applied(image, tmp_path):
     assert_same_in_patient(read.array[0], read.affine, image.array[0] * 0.5 - 3, image.affine)
 
 
-def test_a_trailing_axis_of_one_is_no_channel_and_a_time_series_is_explained(image, medcss, refusal, tmp_path):
+def test_a_trailing_axis_of_one_is_no_channel_and_a_time_series_is_explained(image, medcss, tmp_path):
     path, scan = write_datalist(tmp_path), tmp_path / "scans/c0.nii.gz"
     save(scan, image.array[0][..., None], image.affine)
     assert medcss("check", path, "--json").json["cases"][0]["channels"] == 1
     save(scan, np.stack([image.array[0]] * 20, axis=-1), image.affine)
     assert "declares 1. If it is a time series" in medcss("check", path, code=1).err
-    assert "time series" in refusal(scan)
+    write_datalist(tmp_path, 0, modality={}, training=[{"image": "scans/c0.nii.gz", "label": "masks/c0.nii.gz"}])
+    assert "too many for channels" in medcss("check", path, code=1).err
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nrrd", "a.mha"])
 def test_channels_stay_apart(name, image, convert, tmp_path):
     channels = np.stack([image.array[0], -image.array[0]], axis=-1)
-    array, affine, notices = convert(save(tmp_path / name, channels, image.affine))
+    array, affine, _ = convert(save(tmp_path / name, channels, image.affine))
     assert_same_in_patient(array, affine, channels, image.affine)
-    assert "2 volumes are read as channels" in notices
 
 
 def test_nan_becomes_air_with_one_notice_however_often_it_is_loaded(image, tmp_path, caplog):
@@ -96,12 +108,13 @@ def test_nan_becomes_air_with_one_notice_however_often_it_is_loaded(image, tmp_p
 
 
 @pytest.mark.parametrize("side", [30000, 1200])
-@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha"])
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha", "a.nhdr", "a.mhd", "a.hdr", "a.mgh"])
 def test_an_absurd_size_is_refused_before_anything_is_allocated(name, side, image, refusal, tmp_path):
     path = save(tmp_path / name, image.array[0], image.affine)
     content = gzip.decompress(path.read_bytes()) if name.endswith(".gz") else path.read_bytes()
     content = content.replace(b"19 15 7", b"%d %d %d" % (side, side, side))
     content = content.replace(np.int16([19, 15, 7]).tobytes(), np.int16([side] * 3).tobytes())
+    content = content.replace(np.array([19, 15, 7], ">i4").tobytes(), np.array([side] * 3, ">i4").tobytes())
     path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     tracemalloc.start()
     message, peak = refusal(path), tracemalloc.get_traced_memory()[1]
@@ -241,3 +254,92 @@ def test_a_label_beyond_its_image_is_cut_with_a_notice_or_refused(scan, image, m
     assert (np.array_equal(array, masks["organ"]), "beyond the edge" in notices) == (True, True)
     wider[3:-3, 3:-3, 3:-3] = False
     assert "wholly outside" in refusal(scan, "--labels", save(tmp_path / "l.nii", wider, affine))
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.mhd", "a.nrrd", "a.nhdr", "a.mgz"])
+def test_damage_among_compressed_voxels_is_refused(name, image, refusal, tmp_path):
+    [case] = find_scans(save(tmp_path / name, image.array[0], image.affine))
+    content = case.files[-1].read_bytes()
+    case.files[-1].write_bytes(content[:-900] + bytes(20) + content[-880:])
+    assert "damaged" in refusal(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.mhd", "a.nhdr", "a.hdr"])
+def test_a_data_file_belongs_to_its_header(name, image, convert, refusal, tmp_path):
+    [case] = find_scans(save(tmp_path / name, image.array[0], image.affine))
+    header, data = case.files
+    assert np.array_equal(convert(data)[0], image.array[0])
+    data.unlink()
+    assert f"its voxels, {data.name}, are missing" in refusal(header)
+
+
+@pytest.mark.parametrize("name", ["a.mhd", "a.nhdr"])
+def test_a_header_cannot_name_a_file_in_another_folder(name, image, refusal, tmp_path):
+    [case] = find_scans(save(tmp_path / name, image.array[0], image.affine))
+    header, data = case.files
+    (tmp_path / "inner").mkdir()
+    for written in (f"../{data.name}", str(data)):
+        (tmp_path / "inner" / name).write_text(header.read_text().replace(data.name, written))
+        assert "in another folder" in refusal(tmp_path / "inner" / name)
+
+
+def test_no_more_is_unpacked_than_the_header_claims(image, tmp_path):
+    path = save(tmp_path / "a.nrrd", image.array[0], image.affine)
+    header = path.read_bytes().split(b"\n\n")[0]
+    path.write_bytes(header + b"\n\n" + gzip.compress(bytes(40_000_000), 1))
+    [case] = find_scans(path)
+    tracemalloc.start()
+    with pytest.raises(DataError, match="more voxels than"):
+        case.load_image()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6
+
+
+def test_analyze_without_a_matrix_says_which_sides_it_takes(image, convert, tmp_path):
+    nibabel.AnalyzeImage(image.array[0], np.diag([-2, 3, 4, 1])).to_filename(tmp_path / "a.hdr")
+    array, affine, notices = convert(tmp_path / "a.hdr")
+    assert np.array_equal(array, image.array[0])
+    assert (np.diag(affine).tolist(), "states no sides" in notices) == ([-2, 3, 4, 1], True)
+
+
+def scaled(affine, steps):
+    """The grid with the same outer faces, whose voxels are `steps` times as long."""
+    return affine @ nibabel.affines.from_matvec(np.diag(steps), (np.array(steps) - 1) / 2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nested_labels_take_the_value_that_fills_most_of_each_voxel(seed, tmp_path, caplog):
+    random = np.random.default_rng(seed)
+    image = Volume(random.random((12, 6, 12)), phantom()[0].affine)
+    finer, coarser = np.array([(2, 1), (3, 1), (1, 2), (1, 3), (1, 1)])[random.choice(5, 3, replace=False)].T
+    labels = random.choice(3, image.shape * finer // coarser, p=(0.6, 0.3, 0.1)).astype(np.uint8)
+    start = random.integers(2, size=3)
+    labels[: start[0]] = labels[:, : start[1]] = labels[:, :, : start[2]] = 0
+    crop = labels[start[0] :, start[1] :, start[2] :], shifted(scaled(image.affine, coarser / finer), start)
+    path = save(tmp_path / "l.nii", *reorder(*crop, *AXIS_ORDERS[random.integers(48)]))
+    found = LabelMap(path, {"a": (1,), "b": (2,)}).read(image, ["a", "b"]).masks
+    result = found["a"].full() + 2 * found["b"].full()
+    fine = np.kron(labels, np.ones(coarser, int))
+    for index in np.ndindex(image.shape):
+        block = fine[tuple(slice(n * step, (n + 1) * step) for n, step in zip(index, finer, strict=True))]
+        counts = np.bincount(block.ravel(), minlength=3)
+        assert result[index] == counts.argmax() if 2 * counts.max() > block.size else counts[result[index]]
+    assert "nest in its image's" in caplog.text
+
+
+def test_labels_that_were_stored_as_scaled_bytes_are_rounded(scan, image, masks, convert, tmp_path):
+    values = 40 * masks["ring"] + 97 * masks["organ"]
+    nibabel.Nifti1Image(values.astype(float), image.affine, dtype=np.uint8).to_filename(tmp_path / "l.nii")
+    assert np.abs(nibabel.load(tmp_path / "l.nii").get_fdata() - values).max() > 0.05
+    assert np.array_equal(convert(scan, "--labels", tmp_path / "l.nii")[0], values)
+
+
+def test_slicers_empty_segmentation_is_a_negative_case(image, tmp_path):
+    save(tmp_path / "images/a.nrrd", image.array[0], image.affine)
+    header = {"space": "left-posterior-superior", "space origin": np.zeros(3), "space directions": np.eye(3)}
+    header |= {"Segment0_Name": "ring", "Segment0_Layer": "0", "Segment1_Name": "organ", "Segment1_Layer": "1"}
+    (tmp_path / "labels").mkdir()
+    nrrd.write(str(tmp_path / "labels/a.seg.nrrd"), np.zeros((1, 1, 1), np.uint8), header)
+    masks = read_dataset(tmp_path).cases[0].load_labels(image, ["ring", "organ"]).masks
+    assert [(mask.shape, mask.voxels) for mask in masks.values()] == [(image.shape, 0)] * 2

@@ -11,8 +11,9 @@ from medcss.io.dicom.pictures import DicomPicture
 from medcss.io.dicom.pixels import decode, read_pixels
 from medcss.io.dicom.roi import Roi
 from medcss.io.dicom.stack import Stack
-from medcss.io.grid import LPS, affine_of, mask_at, place
+from medcss.io.grid import LPS, affine_of
 from medcss.io.guards import sized
+from medcss.io.placement import mask_at, place
 from medcss.io.volume import Volume
 
 

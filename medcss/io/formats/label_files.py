@@ -14,9 +14,9 @@ from medcss.io.formats import nifti, nrrd, picture
 from medcss.io.formats.files import is_nifti, is_nrrd, is_picture, read_volume
 from medcss.io.formats.nesting import Nesting
 from medcss.io.formats.stored import Stored
-from medcss.io.grid import Placement, mask_at, place
 from medcss.io.guards import notice, report_cut, sized
 from medcss.io.names import ValueTable, fold, listed
+from medcss.io.placement import Placement, mask_at, place
 from medcss.io.volume import Labels, Mask, Volume
 
 MAX_VALUE = 65535

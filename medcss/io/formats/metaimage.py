@@ -59,7 +59,7 @@ def _data_file(path: Path, header: dict[str, str]) -> Path | None:
 
 
 def _read_header(file: BinaryIO) -> dict[str, str]:
-    header = {}
+    header: dict[str, str] = {}
     for _ in range(MAX_HEADER_LINES):
         line = file.readline(MAX_LINE_BYTES).decode(errors="surrogateescape")
         key, _equals, text = (part.strip() for part in line.partition("="))

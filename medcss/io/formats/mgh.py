@@ -1,6 +1,5 @@
 """FreeSurfer's volumes: .mgz and .mgh."""
 
-import io
 from pathlib import Path
 
 from nibabel.freesurfer.mghformat import MGHHeader
@@ -9,6 +8,7 @@ from medcss.io.formats.stored import Stored, read_voxels, unpacked
 from medcss.io.guards import check_stored, reading
 
 HEADER_BYTES, FLAG_BYTES = 284, slice(28, 30)
+MAX_FOOTER_BYTES = 1 << 20
 
 
 def read(path: Path) -> Stored:
@@ -20,6 +20,6 @@ def read(path: Path) -> Stored:
         shape, dtype = list(map(int, header.get_data_shape())), header.get_data_dtype()
         check_stored(path, shape, dtype.itemsize, deflated=deflated)
         array = read_voxels(file, shape, dtype)
-        file.read(io.DEFAULT_BUFFER_SIZE << 7)  # past the footer, to gzip's checksum
+        file.read(MAX_FOOTER_BYTES)  # past the footer, to gzip's checksum
     is_oriented = any(block[FLAG_BYTES])
     return Stored.of(path, array, header.get_affine().astype(float) if is_oriented else None)

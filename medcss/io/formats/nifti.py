@@ -31,7 +31,7 @@ def _is_gzip(path: Path) -> bool:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[io.BufferedIOBase]:
+def _open(path: Path) -> Iterator[BinaryIO]:
     with path.open("rb") as raw, unpacked(raw, deflated=_is_gzip(path)) as file:
         yield file
 
@@ -54,6 +54,7 @@ def read(path: Path, data: Path | None = None) -> Stored:
         affine = _affine(path, header)
         file.seek(max(header.get_data_offset(), 0 if data else header.single_vox_offset))
         array = read_voxels(file, shape, dtype)
+        file.read(1)  # gzip verifies its checksum on reaching the end
         slope, intercept = header.get_slope_inter()
     if array.dtype.names and array.squeeze().ndim == 2:
         colours = np.stack([np.atleast_3d(array[colour]) for colour in "RGB"], axis=-1)

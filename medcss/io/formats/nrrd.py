@@ -88,7 +88,7 @@ def _data_file(path: Path, header: dict[str, Any]) -> Path | None:
 
 def _read_voxels(path: Path, start: int, header: dict[str, Any]) -> np.ndarray:
     """pynrrd would unpack the whole stream, whatever the header's sizes, so it only names the type."""
-    one_voxel = {key: header[key] for key in ("type", "endian") if key in header}
+    one_voxel: dict[str, Any] = {key: header[key] for key in ("type", "endian") if key in header}
     one_voxel |= {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
     shape, dtype = header["sizes"].tolist(), nrrd.read_data(one_voxel, io.BytesIO(bytes(8))).dtype
     deflated = header["encoding"] != "raw"
@@ -103,7 +103,10 @@ def _read_voxels(path: Path, start: int, header: dict[str, Any]) -> np.ndarray:
                 file.seek(-int(np.prod(shape)) * dtype.itemsize, io.SEEK_END)
             elif skip:
                 file.seek(skip, io.SEEK_CUR)
-            return read_voxels(file, shape, dtype)
+            array = read_voxels(file, shape, dtype)
+            if file.read(dtype.itemsize + 2).strip(b"\r\n"):  # gzip verifies its checksum on reaching the end
+                raise ValueError("it holds more voxels than its header says")
+    return array
 
 
 def _spatial_axes(header: dict[str, Any]) -> list[int]:

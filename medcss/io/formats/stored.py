@@ -1,11 +1,10 @@
 """What the readers of all formats share: the voxels as a file holds them, and how they are taken from it."""
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, cast
 
 import numpy as np
 from isal import igzip  # more than twice as fast as gzip
@@ -28,7 +27,7 @@ class Stored:
     rgb: bool = False
 
     @classmethod
-    def of(cls, path: Path, array: np.ndarray, affine: np.ndarray | None, *, rgb: bool = False) -> Self:
+    def of(cls, path: Path | str, array: np.ndarray, affine: np.ndarray | None, *, rgb: bool = False) -> Self:
         """From (i, j) or (i, j, k, ...) voxels. Only a single slice may lack an affine."""
         if array.dtype.kind not in "iuf":
             raise DataError(f"{path}: holds colour or complex voxels. Export it with one real number for each voxel.")
@@ -59,21 +58,20 @@ def _with_thickness(affine: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def unpacked(file: BinaryIO, *, deflated: bool) -> Iterator[io.BufferedIOBase]:
+def unpacked(file: BinaryIO, *, deflated: bool) -> Iterator[BinaryIO]:
     """The rest of an open file, through gzip if it is `deflated`."""
     with igzip.IGzipFile(fileobj=file, mode="rb") if deflated else file as stream:
-        yield stream
+        yield cast(BinaryIO, stream)
 
 
-def read_voxels(file: io.BufferedIOBase | BinaryIO, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+def read_voxels(file: BinaryIO, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """The next voxels of a stream, first axis fastest. However long the stream is, no more than these is unpacked."""
     array = np.empty(shape, dtype, order="F")
     buffer = array.reshape(-1, order="F").view(np.uint8)
     for start in range(0, buffer.size, CHUNK_BYTES):
         chunk = buffer[start : start + CHUNK_BYTES]
-        if file.readinto(chunk.data) < chunk.size:  # type: ignore[union-attr]
+        if file.readinto(chunk.data) < chunk.size:  # type: ignore[attr-defined]
             raise EOFError("the voxels end early")
-    file.read(1)  # gzip verifies its checksum on reaching the end
     return array
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from medcss.errors import OutputError
 from medcss.io.atomic import atomic_path
 from medcss.io.formats.files import volume_files
-from medcss.io.layouts.folders import legend_beside
+from medcss.io.layouts.legend import legend_beside
 from medcss.io.names import ValueTable, fold
 from medcss.io.outputs.folder import OutputFolder
 from medcss.io.outputs.record import Origin
