@@ -12,7 +12,7 @@ from medcss.config import load_config
 from medcss.inference.embedding import MaskEmbedder
 from medcss.io.dataset import read_dataset
 from medcss.models.frozen_encoder import FrozenEncoder
-from medcss.privacy.leakage import prototype_leakage
+from medcss.privacy.leakage import prototype_auc
 from medcss.privacy.noise import add_noise
 
 NAME, OTHERS, TRIALS = "brainstem", 33, 30
@@ -21,10 +21,10 @@ arguments = argparse.ArgumentParser(description=__doc__)
 arguments.add_argument("data", type=Path, help="the folder that holds head_neck")
 data = arguments.parse_args().data / "head_neck"
 
-backbone, patients = FrozenEncoder(load_config()), []
+frozen, patients = FrozenEncoder(load_config()), []
 for case in (case for n in range(3) for case in read_dataset(data / f"step{n}.json", NAME).cases):
     image = case.load_image()
-    patients.append(MaskEmbedder(image, backbone).describe(case.load_labels(image, [NAME]).masks[NAME]))
+    patients.append(MaskEmbedder(image, frozen).embed(case.load_labels(image, [NAME]).masks[NAME]))
 means, random = np.array([patient.mean for patient in patients]), np.random.default_rng(0)
 
 
@@ -33,7 +33,7 @@ def trial(size: int, epsilon: float | None) -> tuple[float, float]:
     exact = reduce(operator.add, (patients[n] for n in members))
     released = add_noise({NAME: exact}, epsilon)[NAME] if epsilon else exact
     # A noisy count would only rescale the mean, so the attacker is granted the true length.
-    auc = prototype_leakage(released.direction * np.linalg.norm(exact.mean), means[members], means[others]).auc
+    auc = prototype_auc(released.direction * np.linalg.norm(exact.mean), means[members], means[others])
     return auc, np.degrees(np.arccos(min(released.direction @ exact.direction, 1)))
 
 

@@ -1,6 +1,5 @@
 """Commands for keys, bundles, erasure and the audit."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 import medcss
 
-from .console import AsJson, Overwrite, SitePath, Yes, confirm, print_json, print_table, say
+from .console import AsJson, Overwrite, SitePath, print_json, print_table, say
 
 if TYPE_CHECKING:
     from medcss.privacy.findings import Audit
@@ -82,31 +81,6 @@ def import_(
 
 
 @app.command()
-def remove(
-    site: SitePath,
-    step: Annotated[int, typer.Option(metavar="N", help="The step's number. The first is 0.")],
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
-    """Erase a step, and all that derives from it."""
-    from medcss.site.removal import steps_to_remove
-
-    opened = medcss.Site.open(site)
-    with opened.store.writing():  # so that what is erased is what the question named
-        later = ", ".join(map(str, steps_to_remove(opened.store, step)[1:]))
-        also = f", and the steps that were trained on from it ({later})" if later else ""
-        if later or sys.stdin.isatty():  # a script that names one step needs no consent for that step
-            confirm(f"Erase step {step}{also} for good?", yes=yes)
-        removal = opened.remove(step, cascade=True)
-    if as_json:
-        return print_json(removal)
-    for recipient in removal.exported_to:
-        say(f"A copy was exported to {recipient}, and is not erased by this.", style="yellow")
-    lost = f" The site no longer segments {', '.join(removal.structures)}." if removal.structures else ""
-    return say(f"Erased step {', '.join(map(str, removal.steps))}.{lost}")
-
-
-@app.command()
 def audit(
     path: Annotated[Path, typer.Argument(metavar="SITE|FILE", help="A site's folder, or a bundle.")],
     output: Annotated[
@@ -127,9 +101,11 @@ def audit(
     if as_json:
         print_json(report)
     else:
-        _print_inventory(report)
+        _print_verdict(report)
         _print_exposure(report)
-        _print_verdict(report, output)
+        _print_inventory(report)
+        if output:
+            say(f"Wrote {output}.")
     raise typer.Exit(0 if report.passed else 1)
 
 
@@ -155,7 +131,7 @@ def _print_exposure(report: "Audit") -> None:
         for m in step.leakage
     ]
     if leakage:
-        header = ("step", "from", "AUC", "interval", "members", "held out")
+        header = ("step", "from", "AUC", "interval", "members", "others")
         print_table("Membership leakage (an AUC of 0.5 is chance)", header, leakage)
     exports = [
         (f"{e.time:%Y-%m-%d %H:%M}", ", ".join(str(step.number) for step in e.steps), e.transfer.recipient or "public")
@@ -173,7 +149,7 @@ def _print_exposure(report: "Audit") -> None:
     say("".join(f"  - {line}\n" for line in report.not_tested))
 
 
-def _print_verdict(report: "Audit", output: Path | None) -> None:
+def _print_verdict(report: "Audit") -> None:
     marks = {True: ("pass", "green"), False: ("FAIL", "bold red"), None: ("not run", "yellow")}
     for check in report.checks:
         mark, style = marks[check.passed]
@@ -184,6 +160,6 @@ def _print_verdict(report: "Audit", output: Path | None) -> None:
         f"\nThe {report.subject} {'passed the audit: no pixels stored' if report.passed else 'FAILED the audit'}.",
         style="bold",
     )
-    say(report.notice)
-    if output:
-        say(f"Wrote {output}.")
+    for line in report.high_leakage:
+        say(line, style="yellow")
+    say(report.notice + "\n")

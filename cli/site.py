@@ -1,5 +1,6 @@
 """Making a site, and teaching it."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,12 +11,14 @@ import medcss
 from medcss.errors import LabelMixUpError
 
 from .console import AsJson, SitePath, Yes, confirm, number, print_dice, print_json, print_table, progress_bar, say
-from .data import Data, Structures
+from .data import Reviewed, Structures
 
 if TYPE_CHECKING:
-    from medcss.site.status import Status
+    from medcss.site.status import Status, StepSummary
 
 app = typer.Typer()
+
+BARS = "▁▂▃▄▅▆▇█"
 
 
 @app.command()
@@ -54,17 +57,31 @@ def init(
 @app.command()
 def add(
     site: SitePath,
-    data: Data,
+    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help="Labelled scans, in any layout.")] = None,
     structures: Structures = None,
+    unlabelled: Annotated[
+        Path | None,
+        typer.Option(metavar="INPUT", help="Scans without labels. Alone, it fits a decoder to what bundles taught."),
+    ] = None,
+    reviewed: Reviewed = False,
     minutes: Annotated[float | None, typer.Option(metavar="N", help="Finish within this time.")] = None,
     iterations: Annotated[int | None, typer.Option(metavar="N", help="Train this long, repeatably.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides the held-out patients and the training.")] = 0,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Learn structures from labelled scans, as a new step."""
+    """Learn new structures, or improve known ones, as a new step."""
     opened = medcss.Site.open(site)
-    learn = partial(opened.add, data, structures, minutes=minutes, iterations=iterations, seed=seed)
+    learn = partial(
+        opened.add,
+        data,
+        structures,
+        unlabelled=unlabelled,
+        reviewed=reviewed,
+        minutes=minutes,
+        iterations=iterations,
+        seed=seed,
+    )
     try:
         with progress_bar() as progress:
             step = learn(trust_labels=yes, progress=progress)
@@ -72,18 +89,81 @@ def add(
         confirm(f"{error} Learn these labels as they are?", yes=False)
         with progress_bar() as progress:
             step = learn(trust_labels=True, progress=progress)
-    if step is None:
-        return
-    if as_json:
+    if step and as_json:
         print_json(step)
-        return
-    names = ", ".join(step.structures)
-    say(f"Step {step.number}: learned {names} from {step.patients} patients in {step.seconds:.0f} s ({step.device}).")
+    elif step:
+        _print_step(step)
+
+
+def _print_step(step: "StepSummary") -> None:
+    new = [name for name in step.structures if name not in step.improved]
+    done = " and ".join(
+        f"{verb} {', '.join(names)}" for verb, names in (("learned", new), ("improved", step.improved)) if names
+    )
+    counts = (("", step.patients), ("unlabelled ", step.unlabelled))
+    patients = " and ".join(f"{count} {kind}patient{'s' * (count > 1)}" for kind, count in counts if count)
+    say(f"Step {step.number}: {done} from {patients} in {step.seconds:.0f} s ({step.device}).")
+    for curve in (curve for curve in step.losses if len(curve) > 1 and max(curve) > 0):
+        bars = "".join(BARS[max(round((len(BARS) - 1) * loss / max(curve)), 0)] for loss in curve)
+        say(f"Loss: {curve[0]:.3f} {bars} {curve[-1]:.3f}")
+    if not step.held_out:
+        say("Not validated: no labelled patient could be held out, which takes at least 5. Score it with `evaluate`.")
     if step.dice:
         rows = [(name, number(step.dice_before.get(name), 3), number(dice, 3)) for name, dice in step.dice.items()]
-        print_table(f"The site's Dice on {step.held_out} held out", ("structure", "before", "after"), rows)
+        print_table(
+            f"The site's Dice on {step.held_out} held out, who then joined the step",
+            ("structure", "before", "after"),
+            rows,
+        )
     if step.agreement:
         print_dice("Agreement with the old model (not accuracy)", {step.number: step.agreement})
+
+
+@app.command()
+def rename(
+    site: SitePath,
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The structure's name now.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Its new name.")],
+    as_json: AsJson = False,
+) -> None:
+    """Rename a structure. Its output value and its masks stay."""
+    report = medcss.Site.open(site).rename(old, new)
+    if as_json:
+        return print_json(report)
+    return say(
+        f"Renamed {old} to {new}. If your data or config.toml still say {old}, make that an alias in the config."
+    )
+
+
+@app.command()
+def remove(
+    site: SitePath,
+    step: Annotated[int | None, typer.Option(metavar="N", help="The step's number. The first is 0.")] = None,
+    structure: Annotated[str | None, typer.Option(metavar="NAME", help="A structure, from all steps.")] = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Erase a step and all that derives from it, or remove a structure."""
+    from medcss.site.removal import plan_removal
+
+    opened = medcss.Site.open(site)
+    with opened.store.writing():  # so that what is erased is what the question named
+        also = plan_removal(opened.store, step, structure).also
+        if also or sys.stdin.isatty():  # a script needs no consent for what it names itself
+            confirm(f"Erase {structure or f'step {step}'}{also and ', and ' + also} for good?", yes=yes)
+        removal = opened.remove(step, structure=structure, cascade=True)
+    if as_json:
+        print_json(removal)
+        return
+    for recipient in removal.exported_to:
+        say(f"A copy was exported to {recipient}, and is not erased by this.", style="yellow")
+    sentences = {
+        "Erased step {}.": removal.steps,
+        "Step {} lost a decoder, and goes on segmenting from its statistics.": removal.decoders,
+        "The site no longer segments {}.": removal.structures,
+        "Step {} keeps its other structures, and so what it learned from the same patients.": removal.shared_with,
+    }
+    say(" ".join(text.format(", ".join(map(str, items))) for text, items in sentences.items() if items))
 
 
 @app.command()
@@ -99,8 +179,15 @@ def status(site: SitePath, as_json: AsJson = False) -> None:
 
 
 def _print_status(report: "Status") -> None:
-    steps = [(s.number, s.method, s.origin, ", ".join(s.structures), s.patients, s.held_out) for s in report.steps]
-    print_table(f"Steps of {report.path}", ("step", "method", "origin", "structures", "patients", "held out"), steps)
+    steps = [
+        (s.number, s.method, s.origin, ", ".join(s.structures), s.patients, s.held_out, s.unlabelled)
+        for s in report.steps
+    ]
+    print_table(
+        f"Steps of {report.path}",
+        ("step", "method", "origin", "structures", "patients", "held out", "unlabelled"),
+        steps,
+    )
     print_table("Structures", ("structure", "value"), report.structures.items())
     print_dice("Dice on each step's held-out patients", {step.number: step.dice for step in report.steps})
     print_dice("Agreement with the old model (not accuracy)", {step.number: step.agreement for step in report.steps})

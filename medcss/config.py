@@ -50,6 +50,15 @@ class PlanChoices(Record):
     planes: Literal[1, 3] | None = None
     patch: Annotated[int, Field(ge=16, le=1024)] | None = None
     batch: Annotated[int, Field(ge=2, le=1024)] | None = None
+    mirror: bool = True
+    """Whether training may mirror where the structures allow it."""
+
+
+class NamedTransform(Record):
+    """One of MONAI's transforms, with its arguments. They are data, and never evaluated."""
+
+    name: str = Field(pattern=r"^[A-Z][A-Za-z]{0,60}$")
+    arguments: dict[str, bool | int | float | str | tuple[int | float, ...]] = Field(default_factory=dict)
 
 
 class Training(Record):
@@ -64,6 +73,7 @@ class Training(Record):
     accumulate: int = Field(default=1, ge=1, le=1024)
     dice_weight: NonNegativeFloat = 1.0
     held_out: float = Field(default=0.1, ge=0, le=0.5)
+    transforms: tuple[NamedTransform, ...] = Field(default=(), max_length=32)
     precision: Literal["auto", "fp32"] = "auto"
     cuda_graph: bool = False
     compile: bool = False

@@ -9,6 +9,7 @@ import pytest
 
 from medcss import Site
 from medcss.phantom import patient
+from medcss.training.cache import CaseCache, Mixture
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -65,3 +66,11 @@ def write_separate(folder, cases):
             file = folder / f"s{number}" / "segmentations" / f"{name}.nii.gz"
             nibabel.Nifti1Image(mask.astype(np.uint8), image.affine).to_filename(file)
     return folder
+
+
+def mixture_of(*cases):
+    cache, mixture = CaseCache(), Mixture()
+    for case in cases:
+        cache.add(case, None)
+    mixture.parts["all"], mixture.sparse = (cache, 1), any(case.skipped for case in cases)
+    return mixture

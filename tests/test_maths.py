@@ -16,7 +16,7 @@ from medcss.memory.prototype import NORM_CLIP, Prototype
 from medcss.models.device import Hardware
 from medcss.models.random_features import SCALES, RandomFeatures, gram
 from medcss.models.resizing import Bilinear
-from medcss.privacy.leakage import leakage, prototype_leakage
+from medcss.privacy.leakage import auc, leakage, prototype_auc
 from medcss.training.optimisers import KERNEL_RATE, Muon, orthogonalise
 
 seeds = st.integers(0, 2**32 - 1)
@@ -52,9 +52,8 @@ def test_the_closed_form_is_calibrated_ridge_regression():
     weights /= [(phi @ weights)[y[:, n] > 0, n].mean() for n in range(4)]
     np.testing.assert_allclose(moments.solve(), weights)
     np.testing.assert_allclose(moments.only(["b"]).solve(), weights[:, 2:])
-    some = Moments.of(["a"], phi[:9].T @ phi[:9], phi[:9].T @ y[:9, :2])
-    expected = np.mean([row @ np.linalg.inv(padded.T @ padded) @ row for row in phi[:9]])
-    assert moments.leverage([some]) == pytest.approx([expected])
+    expected = [row @ np.linalg.inv(padded.T @ padded) @ row for row in phi[:9]]
+    assert moments.leverage(phi[:9]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("vnni", sorted({False, torch.cpu._is_vnni_supported()}))
@@ -100,8 +99,8 @@ def test_skipped_slices_count_in_no_score():
 
 
 def test_auc_counts_pairs_and_its_interval_narrows():
-    few = leakage("weights", np.array([3.0, 2, 1, 0]), [1, -1])
-    many = leakage("weights", np.array([3.0, 2, 1, 0] * 50), [1, -1] * 50)
+    few = leakage("weights", auc(np.array([3.0, 2, 1, 0]), [1, -1]), 4, 2)
+    many = leakage("weights", auc(np.array([3.0, 2, 1, 0] * 50), [1, -1] * 50), 200, 100)
     assert few.auc == many.auc == round(6.5 / 8, 2)
     assert few.low < many.low < many.auc < many.high < few.high
 
@@ -109,8 +108,8 @@ def test_auc_counts_pairs_and_its_interval_narrows():
 def test_the_attack_on_prototypes_finds_members_and_only_members():
     random = np.random.default_rng(0)
     members, others, strangers = random.normal(5, 1, (3, 20, 256))
-    assert prototype_leakage(members.mean(0), members, others).auc > 0.85
-    assert 0.3 < prototype_leakage(strangers.mean(0), members, others).auc < 0.7
+    assert prototype_auc(members.mean(0), members, others) > 0.85
+    assert 0.3 < prototype_auc(strangers.mean(0), members, others) < 0.7
 
 
 @pytest.mark.parametrize("shape", [(32, 99), (64, 576), (48, 16)])

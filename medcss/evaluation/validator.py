@@ -1,4 +1,4 @@
-"""What is measured of a step once it has trained: held-out Dice, agreement with the old model, and leakage."""
+"""What is measured of a step in training: held-out Dice, agreement with the old model, and leakage."""
 
 import math
 import time
@@ -16,17 +16,20 @@ from medcss.io.dataset import Case
 from medcss.methods.base import Method
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.plan import Plan
-from medcss.privacy.leakage import leakage
+from medcss.privacy.leakage import auc, leakage
 from medcss.store.schema import Leakage
-from medcss.training.budget import TrainingBudget
-from medcss.training.statistics import PROBES
 
+PROBES = 12
+"""The most patients, on either side, in the membership test of the weights."""
 PROBE_SLICES = 6
 SCORING_SHARE = 0.15
 """Under --minutes, no more of the time goes into scoring held-out scans, although one is always scored."""
-SAFETY = 1.3
 CLOSE_LOOK = 0.25
 """The share of a scan that prediction is expected to read closely, in each plane."""
+
+
+Scores = dict[str, dict[str, float]]
+"""By the field of `StepRecord`, and then by structure."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +48,10 @@ class Cost:
 
 
 class Validator:
-    def __init__(self, plan: Plan, names: Sequence[str], budget: TrainingBudget) -> None:
-        self.plan, self.names, self.budget = plan, names, budget
+    """`outputs` are the network's last channels, of which `names` are being learned."""
+
+    def __init__(self, plan: Plan, names: Sequence[str], outputs: Sequence[str] | None = None) -> None:
+        self.plan, self.names, self.outputs = plan, names, outputs or names
         self.held_out: dict[Case, Cost] = {}
         self.spare: dict[Case, Cost] = {}
         """A training case, on which agreement is measured if nobody was held out."""
@@ -60,51 +65,55 @@ class Validator:
         if len(probes) < PROBES and case.patient not in probes and (probe := self._probe(scan)):
             probes[case.patient] = probe
 
-    def forecast(self, method: Method, batches: int) -> float:
-        """The seconds that all of this, and so many further batches, will take after training."""
+    def patch_seconds(self, method: Method) -> float:
+        """What predicting one patch takes."""
         probe = next(iter(self.probes[False].values()))
         self._fit(method, probe)
         started = time.monotonic()
         self._fit(method, probe)
-        seconds = time.monotonic() - started
-        pixel = seconds / probe.images[:, 0].numel()
-        readings = 2 if method.teacher else 1
-        costs = (self.held_out or (self.spare if method.teacher else {})).values()
-        passes = readings * (1 / self.plan.stride + CLOSE_LOOK * self.plan.planes)
-        scans = [3 * cost.load_seconds + passes * pixel * cost.pixels for cost in costs]
-        scoring = min(sum(scans), max([SCORING_SHARE * self.budget.left, *scans[:1]]))
-        patches = batches * self.plan.batch * 2 + PROBE_SLICES * sum(map(len, self.probes.values()))
-        return SAFETY * (
-            scoring + patches * seconds / PROBE_SLICES + 0.5 * readings * method.config.kind.trains_encoder
-        )
+        return (time.monotonic() - started) / PROBE_SLICES
+
+    def prediction_seconds(self, cost: Cost, patch_seconds: float) -> float:
+        passes = 1 / self.plan.stride + CLOSE_LOOK * self.plan.planes
+        return 3 * cost.load_seconds + passes * patch_seconds * cost.pixels / math.prod(self.plan.patch)
+
+    def forecast(self, patch_seconds: float, seconds: float, *, twice: bool) -> float:
+        """What scoring should get of so many `seconds`. It predicts `twice` if there is an older model to compare."""
+        costs = (self.held_out or (self.spare if twice else {})).values()
+        scans = [(1 + twice) * self.prediction_seconds(cost, patch_seconds) for cost in costs]
+        probing = PROBE_SLICES * sum(map(len, self.probes.values())) * patch_seconds
+        return min(sum(scans), max([SCORING_SHARE * seconds, *scans[:1]])) + probing
 
     def weight_leakage(self, method: Method) -> list[Leakage]:
         """A network fits the patients whom it trained on better than others."""
+        if not all(self.probes.values()):
+            return []
         members, others = ([self._fit(method, probe) for probe in self.probes[side].values()] for side in (False, True))
-        return [leakage("weights", np.array(members), others)] if members and others else []
+        return [leakage("weights", auc(np.array(members), others), len(members), len(others))]
 
-    def score(self, load: Callable[[], Ensemble], *, agreement: bool) -> dict[str, dict[str, float]]:
-        """Dice on the held-out patients, before and after the ensemble's last step, by the field of `StepRecord`.
+    def score(self, load: Callable[[], Ensemble], seconds: float, *, agreement: bool = False) -> Scores:
+        """Dice on the held-out patients, before and after the ensemble's last step, for about so many seconds.
 
         With `agreement`, also the Dice between the old and the new masks of the older structures.
         """
-        cases = self.held_out or (self.spare if agreement else {})
+        cases, deadline = self.held_out or (self.spare if agreement else {}), time.monotonic() + seconds
         if not cases:
             return {}
         ensemble, longest = load(), 0.0
         scores: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
         for case in cases:
-            if longest and self.budget.left < longest:
+            if longest and time.monotonic() + longest > deadline:
                 break
             started, image = time.monotonic(), case.load_image()
-            before, after = ensemble.predict_after(image, [ensemble.steps - 1, ensemble.steps])
+            counts = [ensemble.steps - 1, ensemble.steps]
+            before, after = ensemble.predict_after(image, counts, None if agreement else self.names)
             for name, old in before.structures.items() if agreement else ():
                 scores["agreement"][name].append(dice(after.structures[name].mask, old.mask))
             labels = case.load_labels(image, self.names if self.held_out else ())
             for name, truth in labels.masks.items():
-                for field, reading in (("dice_before", before), ("dice", after)):
-                    if name in reading.structures:
-                        scores[field][name].append(dice(reading.structures[name].mask, truth, labels.unknown(name)))
+                for field, found in (("dice_before", before), ("dice", after)):
+                    if name in found.structures:
+                        scores[field][name].append(dice(found.structures[name].mask, truth, labels.unknown(name)))
             longest = max(longest, time.monotonic() - started)
         return {field: _means(values) for field, values in scores.items()}
 
@@ -117,8 +126,8 @@ class Validator:
             starts = [(side.start + side.stop - size) // 2 for side, size in zip(plane, self.plan.patch, strict=True)]
             window = tuple(slice(start, start + size) for start, size in zip(starts, self.plan.patch, strict=True))
             images.append(scan.inputs([index], window))
-            targets.append(scan.labels(self.names, index, window)[:-1])
-        annotated = torch.tensor([name in scan.targets for name in self.names])
+            targets.append(scan.labels(self.outputs, index, window)[:-1])
+        annotated = torch.tensor([name in scan.targets for name in self.outputs])
         return Probe(torch.cat(images), torch.stack(targets), annotated) if boxes else None
 
     @torch.no_grad()
@@ -127,7 +136,7 @@ class Validator:
         hardware, network = method.task.hardware, method.network
         with hardware.autocast():
             found = method.predict(network, probe.images.to(hardware.device)).cpu()
-        found, truth = found[:, -len(self.names) :][:, probe.annotated], probe.targets[:, probe.annotated]
+        found, truth = found[:, -len(self.outputs) :][:, probe.annotated], probe.targets[:, probe.annotated]
         return float(2 * (found * truth).sum() / (found + truth).sum().clamp_min(1e-6))
 
 

@@ -1,5 +1,7 @@
 """Predicting slices from the solution of summed moments."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -7,43 +9,48 @@ from torch.nn import functional
 from medcss.inference.slices import SlicePredictor, Stages
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
-from medcss.models.random_features import LEVELS, SIZE, on_cells
+from medcss.models.random_features import LEVELS, on_cells
 from medcss.models.resizing import resize
 from medcss.preprocessing.plan import Preprocessing
 
 THRESHOLD = 0.58
 """A structure's border, as a share of its own mean score."""
-
 SURELY_NEAR = 0.85
 """Below this score for its surroundings, a structure's score is turned down. One linear model cannot ask for the right
 look and the right place at once, but the product of two can."""
-
+PERHAPS_NEAR = 0.45
 SHARPNESS = 10.0
 """How quickly a probability rises, as a score passes the threshold."""
-
 ROWS_AT_ONCE = 1024
 
 
-def closed_form_predictor(moments: Moments, view: Preprocessing, frozen: FrozenEncoder, stride: int) -> SlicePredictor:
-    features = frozen.random_features(view)
-    solution = np.pad(moments.solve(), ((0, SIZE - len(moments.targets)), (0, 0)))  # A leading block of G will do.
-    weights = torch.from_numpy(solution / LEVELS).to(frozen.hardware.device, torch.float32)
+def closed_form_predictor(
+    groups: Sequence[Moments], view: Preprocessing, frozen: FrozenEncoder, stride: int
+) -> SlicePredictor:
+    """Each group of structures is solved on its own, and all share φ."""
+    features, names = frozen.random_features(view), [name for moments in groups for name in moments.structures]
+    solution = np.hstack([moments.solve() for moments in groups]) / LEVELS
+    weights = torch.from_numpy(solution).to(frozen.hardware.device, torch.float32)
 
     def read(images: torch.Tensor, stages: Stages) -> torch.Tensor:
         with torch.autocast(images.device.type, enabled=False):
             maps = features.maps(on_cells(images, view), stages)
-            scores = images.new_zeros(*maps.shape, len(moments.structures))
+            scores, nearness = images.new_zeros(*maps.shape, len(names)), images.new_zeros(maps.shape)
+            done = torch.zeros_like(nearness, dtype=torch.bool)
 
-            def fill(wanted: torch.Tensor) -> None:
-                for points in wanted.nonzero().split(ROWS_AT_ONCE) if wanted.any() else ():
+            def fill(spacing: int, wanted: torch.Tensor) -> None:
+                lattice = torch.zeros_like(done)
+                lattice[:, ::spacing, ::spacing] = True
+                cells = (lattice & wanted & ~done).nonzero()
+                for points in cells.split(ROWS_AT_ONCE) if len(cells) else ():
                     inside, near = (features.at(maps, points).float() @ weights).unflatten(1, (-1, TARGETS)).unbind(2)
-                    scores[*points.T] = inside * (near / SURELY_NEAR).clamp(0, 1)
+                    scores[*points.T], nearness[*points.T] = inside * (near / SURELY_NEAR).clamp(0, 1), near.amax(1)
+                done[*cells.T] = True
 
-            # Every other row and column first, and then the cells between those that show something.
-            lattice = torch.zeros_like(scores[..., 0], dtype=torch.bool)
-            lattice[:, :: min(stride, 2), :: min(stride, 2)] = True
-            fill(lattice)
-            fill((functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2) & ~lattice)
+            # φ is costly. A structure's surroundings are at least five cells wide, so every fourth cell meets them.
+            fill(4, ~done)
+            fill(2, functional.max_pool2d(nearness, 5, 1, 2) > PERHAPS_NEAR)
+            fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2)
             return (SHARPNESS * (resize(scores.movedim(-1, 1), images.shape[2:]) - THRESHOLD)).sigmoid()
 
-    return SlicePredictor(moments.structures, read, stride, context_cells=frozen.encoder.reach_cells)
+    return SlicePredictor(names, read, stride, context_cells=frozen.encoder.reach_cells)

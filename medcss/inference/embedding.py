@@ -1,5 +1,9 @@
 """What a structure looks like to the public encoder, and whether a mask looks like a stored prototype."""
 
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
 import torch
 from torch.nn import functional
 
@@ -20,9 +24,9 @@ LEAST_TOLERANCE = 0.35
 
 
 class MaskEmbedder:
-    """Describes masks on one scan.
+    """Embeds masks of one scan.
 
-    Its view is fixed. So one patient's description does not depend on the other patients, as differential privacy
+    Its view is fixed. So one patient's embedding does not depend on the other patients, as differential privacy
     requires, and prototypes from different plans can be compared and merged.
     """
 
@@ -51,9 +55,12 @@ class MaskEmbedder:
         return Prototype.of(features.numpy()).as_one_patient()
 
 
-def is_alike(found: Prototype, stored: Prototype) -> bool:
-    distance = float(((found.mean - stored.mean) ** 2).sum())
-    return distance <= max(TOLERANCE * stored.patient_variance, LEAST_TOLERANCE * (1 + 1 / stored.count))
+def is_alike(found: Prototype, cohorts: Sequence[Prototype]) -> bool:
+    """To all cohorts together, or to any one, which may be a single corrected scan that is unlike the rest."""
+    pooled = reduce(operator.add, cohorts)
+    together, *each = (float(((found.mean - stored.mean) ** 2).sum()) for stored in (pooled, *cohorts))
+    tolerance = max(TOLERANCE * pooled.patient_variance, LEAST_TOLERANCE * (1 + 1 / pooled.count))
+    return together <= tolerance or min(each) <= LEAST_TOLERANCE
 
 
 def _quantiles(mass: torch.Tensor, count: int) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -10,6 +10,7 @@ from medcss.inference.confidence import assessed
 from medcss.inference.embedding import MaskEmbedder, is_alike
 from medcss.inference.member import EnsembleMember, Inferer, KnownStructure, Probabilities
 from medcss.inference.postprocessing import StructurePrediction, candidates, join
+from medcss.io.channel_names import for_step
 from medcss.io.volume import Volume
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.preprocessing.case import PreprocessedCase
@@ -47,6 +48,16 @@ Votes = dict[str, Vote | None]
 """For each structure that a member saw. None if it was rejected as out of distribution."""
 
 
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """One structure's part of a `CasePrediction`."""
+
+    found: StructurePrediction
+    skipped: str | None = None
+    silenced: bool = False
+    dropped_ml: tuple[float, ...] = ()
+
+
 class Ensemble:
     """`members_after` gives the members that a site had after so many steps. `frozen` gives the public encoder."""
 
@@ -63,27 +74,45 @@ class Ensemble:
     def predict_after(
         self, image: Volume, counts: Sequence[int], names: Collection[str] | None = None
     ) -> list[CasePrediction]:
-        """The prediction of the first so many steps, for each of `counts`. No member is run twice."""
+        """The prediction of the first so many steps, for each of `counts`. No model is run twice."""
         ensembles = [self.members_after(count) for count in counts]
         if names is not None:
-            narrowed = cache(partial(EnsembleMember.only, names=frozenset(names)))
-            ensembles = [[narrowed(m) for m in members if narrowed(m).structures] for members in ensembles]
-        refusals = {member: mismatch(member.preprocessing, image) for members in ensembles for member in members}
-        votes = self._run(image, [member for member, refusal in refusals.items() if not refusal])
-        return [_combine(image, members, votes, refusals) for members in ensembles]
+            ensembles = [[member.only(names) for member in members] for members in ensembles]
+        by_model: dict[Hashable, EnsembleMember] = {}
+        for member in (member for members in ensembles for member in members if member.structures):
+            known = by_model.get(member.model, member).structures
+            by_model[member.model] = replace(member, structures={**known, **member.structures})
+        refusal = cache(partial(mismatch, image=image))
+        votes = self._run(image, [member for member in by_model.values() if not refusal(member.preprocessing)])
 
-    def _run(self, image: Volume, members: Sequence[EnsembleMember]) -> dict[EnsembleMember, Votes]:
-        # A bare file states no modality, and must be embedded as the step's own scans were.
-        embedder = cache(lambda modality: MaskEmbedder(replace(image, modality=modality), self.frozen()))
+        @cache
+        def combined(name: str, models: tuple[Hashable, ...]) -> Verdict:
+            asked = [(by_model[model].structures[name], votes[model]) for model in models if model in votes]
+            return _combine(image, name, asked, refusal(by_model[models[0]].preprocessing))
+
+        return [
+            _gather({name: combined(name, own) for name, own in _models_of(members).items()}) for members in ensembles
+        ]
+
+    def _run(self, image: Volume, members: Sequence[EnsembleMember]) -> dict[Hashable, Votes]:
+        @cache
+        def embedder(modality: str, channel_names: tuple[str, ...], channels: int) -> MaskEmbedder:
+            # A bare file states no modality, and must be embedded as the step's own scans were.
+            own = for_step(image, channel_names, channels).with_channels(channels)
+            return MaskEmbedder(replace(own, modality=modality), self.frozen())
+
         groups: dict[Preprocessing, dict[Inferer, list[EnsembleMember]]] = defaultdict(lambda: defaultdict(list))
         for member in members:
             groups[member.preprocessing][member.inferer].append(member)
         votes = {}
-        for preprocessing, by_inferer in groups.items():
-            case, embed = PreprocessedCase.of(image, preprocessing), partial(embedder, preprocessing.modality)
+        for view, by_inferer in groups.items():
+            case, embed = (
+                PreprocessedCase.of(image, view),
+                partial(embedder, view.modality, view.channel_names, view.channels),
+            )
             for inferer, sharing in by_inferer.items():
                 for member, found in zip(sharing, inferer(case, [member.model for member in sharing]), strict=True):
-                    votes[member] = reject_out_of_distribution(found, member.structures, case.grid, embed)
+                    votes[member.model] = reject_out_of_distribution(found, member.structures, case.grid, embed)
         return votes
 
 
@@ -100,34 +129,40 @@ def reject_out_of_distribution(
         for candidate in candidates(found[name].probability(), single=known.single, fixed_place=known.fixed_place):
             probability = grid.inverse(candidate.probability)
             mask = StructurePrediction.of(probability, grid.source_shape).mask
-            if known.prototype is None or ((look := embedder().embed(mask)) and is_alike(look, known.prototype)):
+            if not known.prototypes or ((look := embedder().embed(mask)) and is_alike(look, known.prototypes)):
                 votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in candidate.dropped))
                 break
             votes[name] = None
     return votes
 
 
-def _combine(
-    image: Volume,
-    members: Sequence[EnsembleMember],
-    votes: Mapping[EnsembleMember, Votes],
-    refusals: Mapping[EnsembleMember, str | None],
-) -> CasePrediction:
-    """Each structure is the weighted mean of the members that found it."""
-    structures, skipped, silenced, dropped = {}, {}, [], {}
-    for name in dict.fromkeys(name for member in members for name in member.structures):
-        knowing = [member for member in members if name in member.structures]
-        asked = [member for member in knowing if member in votes]
-        cast = [(vote, member.structures[name].weight) for member in asked if (vote := votes[member].get(name))]
-        total = sum(weight for _, weight in cast)
-        mean = join([vote.probability for vote, _ in cast], [weight / total for _, weight in cast])
-        structures[name] = StructurePrediction.of(mean, image.shape)
-        if pieces := max((vote.dropped_ml for vote, _ in cast), key=sum, default=()):
-            dropped[name] = pieces
-        if asked:
-            structures[name] = assessed(structures[name], asked[-1].structures[name], image, dropped=bool(pieces))
-        if not asked:
-            skipped[name] = str(refusals[knowing[0]])
-        elif not cast and any(name in votes[member] for member in asked):
-            silenced.append(name)
-    return CasePrediction(structures, skipped, tuple(silenced), dropped)
+def _models_of(members: Sequence[EnsembleMember]) -> dict[str, tuple[Hashable, ...]]:
+    """Those that know each structure."""
+    models: dict[str, tuple[Hashable, ...]] = defaultdict(tuple)
+    for member in members:
+        for name in member.structures:
+            models[name] += (member.model,)
+    return models
+
+
+def _combine(image: Volume, name: str, asked: Sequence[tuple[KnownStructure, Votes]], refusal: str | None) -> Verdict:
+    """A structure is the weighted mean of the members that found it."""
+    cast = [(vote, known.weight) for known, votes in asked if (vote := votes.get(name))]
+    total = sum(weight for _, weight in cast)
+    mean = join([vote.probability for vote, _ in cast], [weight / total for _, weight in cast])
+    found = StructurePrediction.of(mean, image.shape)
+    if not asked:
+        return Verdict(found, skipped=refusal)
+    dropped = max((vote.dropped_ml for vote, _ in cast), key=sum, default=())
+    best_known = max((known for known, _ in asked), key=lambda known: known.weight)
+    silenced = not cast and any(name in votes for _, votes in asked)
+    return Verdict(assessed(found, best_known, image, dropped=bool(dropped)), silenced=silenced, dropped_ml=dropped)
+
+
+def _gather(verdicts: Mapping[str, Verdict]) -> CasePrediction:
+    return CasePrediction(
+        structures={name: verdict.found for name, verdict in verdicts.items()},
+        skipped={name: verdict.skipped for name, verdict in verdicts.items() if verdict.skipped},
+        silenced=tuple(name for name, verdict in verdicts.items() if verdict.silenced),
+        dropped_ml={name: verdict.dropped_ml for name, verdict in verdicts.items() if verdict.dropped_ml},
+    )

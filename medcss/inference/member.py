@@ -1,6 +1,6 @@
 """A member of the ensemble: one model, how it is run on a case, and what it knows of each structure."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -28,7 +28,8 @@ class KnownStructure:
     """Among the members that find the same structure."""
     single: bool
     fixed_place: bool | None
-    prototype: Prototype | None
+    prototypes: Sequence[Prototype]
+    """One for each cohort. A shared network has none on the public encoder."""
     log_volume: tuple[float, float] | None = None
     """The mean and the standard deviation of ln(ml) in training."""
 
@@ -38,7 +39,8 @@ class EnsembleMember:
     preprocessing: Preprocessing
     inferer: Inferer
     """Members with equal inferers and equal preprocessing are run in one call."""
-    model: object
+    model: Hashable
+    """Members may share one, and know other structures of it."""
     structures: Mapping[str, KnownStructure]
 
     def only(self, names: Collection[str]) -> "EnsembleMember":

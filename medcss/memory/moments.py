@@ -49,14 +49,12 @@ class Moments:
         own_score = (weights * self.targets).sum(0) / np.maximum(self.targets[0], 1e-9)
         return weights / np.maximum(own_score, 0.05)
 
-    def leverage(self, others: Sequence[Self]) -> list[float]:
-        """The mean of φᵀ(G + λI)⁻¹φ over the samples of each of `others`. It is lower for samples that are in G."""
-        from scipy.linalg import lapack
+    def leverage(self, features: np.ndarray) -> np.ndarray:
+        """φᵀ(G + λI)⁻¹φ for each row of `features`. It is lower for samples that are in G."""
+        from scipy import linalg
 
-        inverse = lapack.dpotri(self._factor(RIDGE))[0]
-        inverse[np.diag_indices_from(inverse)] /= 2
-        packed = 2 * inverse[_upper(len(inverse))]
-        return [float(packed @ other.gram) / float(other.gram[0]) for other in others]
+        whitened = linalg.solve_triangular(self._factor(RIDGE), features.T, trans="T", check_finite=False)
+        return np.asarray((whitened**2).sum(0))
 
     def _factor(self, ridge: float) -> np.ndarray:
         from scipy import linalg

@@ -17,6 +17,9 @@ from medcss.methods.losses import cells, on_grid
 from medcss.models.device import Hardware
 from medcss.models.network import Network, Output
 
+AGAIN_RATE = 0.4
+"""A decoder that trains on does so at this share of the learning rate."""
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -32,6 +35,8 @@ class Task:
     """What the previous step remembered."""
     overlapped: bool = False
     """Whether earlier steps may have seen some of the same images."""
+    again: bool = False
+    """Whether the network has its head for the `new` classes already, and trains on from there."""
 
 
 class Method:
@@ -46,7 +51,8 @@ class Method:
     def __init__(self, network: Network, task: Task) -> None:
         self.network, self.task, self.config = network, task, task.config
         self.teacher = copy.deepcopy(network).eval().requires_grad_(False) if task.old else None
-        self.grow(network, len(task.new))
+        if not task.again:
+            self.grow(network, len(task.new))
 
     @classmethod
     def grow(cls, network: Network, classes: int) -> None:
@@ -66,7 +72,7 @@ class Method:
     @property
     def freezes_norms(self) -> bool:
         """What the old heads read must not shift merely because the new cohort has other statistics."""
-        return self.teacher is not None
+        return self.teacher is not None or self.task.again
 
     @torch.no_grad()
     def teach(self, batch: Batch, stages: list[torch.Tensor] | None = None) -> Output:
@@ -105,7 +111,7 @@ class Method:
             for module in network.modules():
                 if isinstance(module, nn.BatchNorm2d | nn.Dropout):
                     module.eval().requires_grad_(False)
-        lr = training.later_lr if self.teacher else training.lr
+        lr = training.later_lr if self.teacher else training.lr * (AGAIN_RATE if self.task.again else 1)
         parts = [
             (network.encoder, training.encoder_lr_factor),
             (network.decoder, 1),

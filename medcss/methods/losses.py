@@ -26,3 +26,13 @@ def on_grid(maps: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
 def cells(maps: torch.Tensor) -> torch.Tensor:
     """(B, C, H, W) as (B·H·W, C)."""
     return maps.movedim(1, -1).flatten(0, 2)
+
+
+def marginal_cross_entropy(log_p: torch.Tensor, targets: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy in which the classes that are unknown at a pixel count as background (Shi et al., 2021).
+
+    `log_p` is (B, 1 + class, H, W), background first. A pixel at which no class is known adds nothing.
+    """
+    labelled = targets * known
+    rest = log_p[:, 0].exp() + (log_p[:, 1:].exp() * (1 - known)).sum(1)
+    return -((labelled * log_p[:, 1:]).sum(1) + (1 - labelled.sum(1)).clamp_min(0) * rest.clamp_min(1e-12).log()).mean()

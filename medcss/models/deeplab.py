@@ -11,6 +11,8 @@ from medcss.config import Architecture
 from medcss.models.resizing import resize
 
 SKIP_WIDTH = 48
+WAVES, WAVE_NUMBER = 32, 4.0
+"""Random Fourier features of position, and the deviation of their radians for each unit of it."""
 
 
 def conv_block(inputs: int, outputs: int, kernel: int = 3, *, stride: int = 1, rate: int = 1) -> nn.Sequential:
@@ -72,6 +74,22 @@ class Sum(nn.Module):
         return self.block(sum(map(self.stem, stem), merged))
 
 
+class PositionEmbedding(nn.Module):
+    """A learned function of the place in the body, which serves as a coarse atlas (Tancik et al., 2020)."""
+
+    waves: torch.Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("waves", WAVE_NUMBER * torch.randn(3, WAVES))
+        self.layers = nn.Sequential(conv_block(2 * WAVES, width, 1), nn.Conv2d(width, width, 1))
+
+    def forward(self, positions: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+        with torch.autocast(positions.device.type, enabled=False):
+            angles = (resize(positions, size).movedim(1, -1) @ self.waves).movedim(-1, 1)
+        return self.layers(torch.cat([angles.sin(), angles.cos()], dim=1))
+
+
 class Decoder(nn.Module):
     """With no `decoder_widths` it is DeepLabv3; with one, DeepLabv3+; with more, it climbs skip by skip.
 
@@ -80,7 +98,7 @@ class Decoder(nn.Module):
     """
 
     def __init__(
-        self, model: Architecture, stages: Sequence[int], inputs: int, zoom: int, patch: Sequence[int]
+        self, model: Architecture, stages: Sequence[int], inputs: int, zoom: int, patch: Sequence[int], *, located: bool
     ) -> None:
         super().__init__()
         self.patch = patch
@@ -103,6 +121,7 @@ class Decoder(nn.Module):
         )
         self.width = model.feature_width
         self.finish = conv_block(widths[-1], self.width)
+        self.position = PositionEmbedding(widths[1]) if located and self.ups else None
 
     def forward(self, images: torch.Tensor, stages: Sequence[torch.Tensor]) -> torch.Tensor:
         share = [patch / size for patch, size in zip(self.patch, images.shape[2:], strict=True)]
@@ -110,4 +129,6 @@ class Decoder(nn.Module):
         features = self.aspp(self.squeeze(stages[-1]), share)
         for level, up in zip(self.levels, self.ups, strict=True):
             features = up(features, stages[level], *stems[level : level + 1])
+            if self.position and level == self.levels[0]:
+                features = features + self.position(images[:, -3:], features.shape[2:])
         return self.finish(features)

@@ -7,7 +7,7 @@ from medcss.models.device import Hardware
 from medcss.models.encoder import load_encoder
 from medcss.models.network import Inputs, encoder_input
 from medcss.models.random_features import RandomFeatures
-from medcss.preprocessing.case import POSITIONS, colour_channels, input_channels
+from medcss.preprocessing.case import CONTEXT, POSITIONS, colour_channels, input_channels
 from medcss.preprocessing.plan import Plan, Preprocessing
 
 
@@ -26,10 +26,10 @@ class FrozenEncoder:
 
     def random_features(self, view: Preprocessing) -> RandomFeatures:
         if view.channels not in self._features:
-            intensities = input_channels(view) - POSITIONS
+            intensities = view.channels * len(CONTEXT)
             self._features[view.channels] = RandomFeatures(self.encoder.widths, intensities, POSITIONS, self.hardware)
         return self._features[view.channels]
 
 
 def network_inputs(plan: Plan) -> Inputs:
-    return Inputs(input_channels(plan.view), colour_channels(plan.view), plan.view.zoom, plan.patch)
+    return Inputs(input_channels(plan.view), colour_channels(plan.view), plan.view.zoom, plan.patch, plan.view.height)

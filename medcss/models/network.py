@@ -27,6 +27,8 @@ class Inputs:
     """The three channels that the encoder sees."""
     zoom: int
     patch: tuple[int, int]
+    located: bool = False
+    """Whether the last three channels say where in the body each pixel lies."""
 
 
 def encoder_input(images: torch.Tensor, colours: Sequence[int], zoom: int) -> torch.Tensor:
@@ -69,11 +71,22 @@ class Heads(nn.ModuleList):
 
 
 class Network(nn.Module):
-    def __init__(self, encoder: Encoder, model: Architecture, inputs: Inputs, heads: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        model: Architecture,
+        inputs: Inputs,
+        heads: Sequence[int] = (),
+        *,
+        exclusive: bool = False,
+    ) -> None:
+        """With `exclusive`, its classes never overlap."""
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.exclusive = inputs, exclusive
         self.encoder = encoder
-        self.decoder = Decoder(model, encoder.widths, inputs.channels, inputs.zoom, inputs.patch)
+        self.decoder = Decoder(
+            model, encoder.widths, inputs.channels, inputs.zoom, inputs.patch, located=inputs.located
+        )
         self.heads = Heads()
         for classes in heads:
             self.add_head(classes)

@@ -1,4 +1,4 @@
-"""A scan as a step sees it: cropped to the body, resampled and normalised. It lives in memory only."""
+"""A case on a step's grid: cropped to the body, resampled and normalised. It lives in memory only."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,15 @@ from medcss.errors import DataError
 from medcss.io.boxes import Box, bounding_box, grow, intersect, relative, sizes, whole
 from medcss.io.volume import Labels, Mask, Volume
 from medcss.preprocessing.grid import Axes, CroppedArray, Grid, world_axes
-from medcss.preprocessing.intensity import AIR_HU, find_body, normalise
+from medcss.preprocessing.intensity import AIR_HU, channels_for, find_body, normalise
 from medcss.preprocessing.outline import Outline, plane_axes
 from medcss.preprocessing.plan import Preprocessing
 
 CONTEXT = (-6, -4, -2, -1, 0, 1, 2, 4, 6)
 """The neighbouring slices that a network sees as channels."""
 POSITIONS = 2
-"""After them come two channels of position: how far right, and how far forward, of the body's middle."""
+"""After them come two channels of position: how far right, and how far forward, of the body's middle. A view with
+`height` has a third."""
 POSITION_MM = 100.0
 MARGIN_PIXELS = 4
 MAX_VOXELS = 1 << 29
@@ -28,7 +29,7 @@ LEAST_KNOWN = 0.1
 
 
 def input_channels(view: Preprocessing) -> int:
-    return view.channels * len(CONTEXT) + POSITIONS
+    return view.channels * len(CONTEXT) + POSITIONS + view.height
 
 
 def colour_channels(view: Preprocessing) -> tuple[int, ...]:
@@ -59,6 +60,7 @@ class PreprocessedCase:
 
     @classmethod
     def of(cls, image: Volume, view: Preprocessing) -> Self:
+        image = channels_for(view, image)
         axes = Axes.of(image, view.slice_axis)
         bodies = [find_body(axes.apply(c), hounsfield=n in view.hounsfield) for n, c in enumerate(image.array)]
         tissue = np.logical_or.reduce(bodies)
@@ -74,6 +76,8 @@ class PreprocessedCase:
             values = grid.forward(whole(image.shape), channel, floor=AIR_HU if n in view.hounsfield else None).values
             channels[n] = normalise(values, body, hounsfield=n in view.hounsfield)
         positions = _positions(body, grid.spacing, view.slice_axis)
+        if view.height:
+            positions += (_height(body, grid.spacing, view.slice_axis),)
         return cls(grid, channels, channels.amin((1, 2, 3)), positions, Outline.of(body.numpy()))
 
     def with_labels(self, labels: Labels) -> Self:
@@ -87,6 +91,11 @@ class PreprocessedCase:
             ignored=enter(labels.ignored) if labels.ignored else None,
             skipped={name: self.grid.forward_slices(s.axis, s.unlabelled) for name, s in labels.skipped.items()},
         )
+
+    def only(self, names: Sequence[str]) -> Self:
+        """With the labels of these structures alone."""
+        targets, skipped = ({n: own[n] for n in names if n in own} for own in (self.targets, self.skipped))
+        return replace(self, targets=targets, skipped=skipped)
 
     def turned(self, plane: int) -> Self:
         """The same voxels, sliced across another axis. `grid` still describes the scan before it was turned."""
@@ -121,7 +130,9 @@ class PreprocessedCase:
 
     def inputs(self, slices: Sequence[int], window: Box) -> torch.Tensor:
         """(slice, input channel, row, column). The window may reach beyond the scan."""
-        inputs = np.empty((len(slices), len(self.image) * len(CONTEXT) + POSITIONS, *sizes(window)), np.float16)
+        inputs = np.empty(
+            (len(slices), len(self.image) * len(CONTEXT) + len(self.positions), *sizes(window)), np.float16
+        )
         for index, target in zip(slices, inputs, strict=True):
             self.copy_inputs(index, window, CONTEXT, target)
         return torch.from_numpy(inputs).float()
@@ -142,8 +153,9 @@ class PreprocessedCase:
             slices = target[n * len(offsets) : (n + 1) * len(offsets)]
             slices[:] = outside
             slices[:, *inside] = channel[context, *shared]
-        target[-POSITIONS:] = 0
-        for position, part in zip(self.positions, target[-POSITIONS:], strict=True):
+        places = target[-len(self.positions) :]
+        places[:] = 0
+        for position, part in zip(self.positions, places, strict=True):
             part[inside] = position.numpy()[index][shared]
         if self.is_turned:
             first, last = inside[0].start, inside[0].stop - 1
@@ -175,3 +187,11 @@ def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) 
         middle = (mass * mm).sum(along, keepdim=True) / mass.sum(along, keepdim=True)
         positions.append(((mm - middle) / POSITION_MM).half().expand(body.shape))
     return tuple(positions)
+
+
+def _height(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> torch.Tensor:
+    """The offset from the whole body's centroid. It means the same in two scans only if both enclose the body."""
+    up = world_axes(slice_axis).index(2)
+    mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=tuple({0, 1, 2} - {up}), keepdims=True)) + 1e-3
+    mm = (torch.arange(body.shape[up]) * spacing[up]).view(mass.shape)
+    return ((mm - (mass * mm).sum() / mass.sum()) / POSITION_MM).half().expand(body.shape)

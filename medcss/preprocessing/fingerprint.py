@@ -1,13 +1,14 @@
 """What planning needs to know of each case: its spacing, its body, and the shapes of its structures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from scipy import ndimage
 
 from medcss.io.boxes import Box, bounding_box, sizes
+from medcss.io.channel_names import ChannelName, channel_names
 from medcss.io.hounsfield import GLANCE_VOXELS, hounsfield_channels
 from medcss.io.volume import Labels, Mask, Volume
 from medcss.preprocessing.grid import Axes
@@ -16,6 +17,7 @@ from medcss.preprocessing.interpolation import interpolate_labels
 
 FIXED_WITHIN = 0.25
 """An organ's centroid scatters between patients by less than this share of its length. A glioma's does by half."""
+FEWEST_FOR_VOLUME = 5
 SPECK = 0.02
 """A piece with less than this share of a label is a slip of the pen."""
 
@@ -33,25 +35,33 @@ class StructureShape:
     """The longest side of its box."""
     offset_mm: np.ndarray
     """How far right, and how far forward, its centroid lies of the body's at that height."""
+    height_mm: float
+    """How far its centroid lies above the scan's middle."""
+    width_mm: float
+    """From left to right."""
     volume_ml: float
 
     @classmethod
     def of(cls, mask: Mask, image: Volume, ras: list[int], body: np.ndarray) -> Self:
         padded = np.pad(mask.inside, 1)
-        faces = [np.count_nonzero(np.diff(padded, axis=axis)) / image.spacing[axis] for axis in range(3)]
+        axes = range(2 if image.is_2d else 3)
+        faces = [np.count_nonzero(np.diff(padded, axis=axis)) / image.spacing[axis] for axis in axes]
         pieces, _ = ndimage.label(mask.inside, np.ones((3, 3, 3)))
         real = np.bincount(pieces.ravel())[1:] >= min(SPECK * mask.voxels, np.bincount(pieces.ravel())[1:].max())
         extents = np.array([sizes(box) for box in ndimage.find_objects(pieces)])[real]
         # The faces of voxels overstate a smooth surface by a half, on average over its directions.
         depth_mm = 1.5 * mask.voxels / sum(faces)
         level = tuple(side if axis == ras[2] else slice(0, None) for axis, side in enumerate(mask.box))
-        offset = _centroid(mask.inside, mask.box) - _centroid(body[level], level)
+        centroid = _centroid(mask.inside, mask.box)
+        offset = centroid - _centroid(body[level], level)
         return cls(
             depth_mm=depth_mm,
             pieces=int(real.sum()),
             extent_mm=(extents.min(0) * image.spacing)[ras],
             length_mm=float((image.spacing * sizes(mask.box)).max()),
             offset_mm=(image.affine[:3, :3] @ offset)[:2],
+            height_mm=float(image.affine[2, :3] @ (centroid - np.array(image.shape) / 2)),
+            width_mm=float((image.spacing * sizes(mask.box))[ras[0]]),
             volume_ml=mask.voxels * image.voxel_ml,
         )
 
@@ -74,29 +84,67 @@ class Fingerprint:
     spacing: np.ndarray
     body_mm: np.ndarray
     shapes: dict[str, StructureShape]
+    channel_names: tuple[ChannelName, ...]
+    flat_axis: int | None
+    """The axis across a 2-D image."""
+    enclosed: bool
+    """Whether the body ends within the scan both above and below, as a skull-stripped brain does."""
+    overlapping: bool
+    """Whether any voxel is in two structures."""
 
     @classmethod
     def of(cls, image: Volume, labels: Labels) -> Self:
         ras = list(Axes.of(image, slice_axis=2).order[::-1])
         hounsfield = hounsfield_channels(image)
         body = find_body(image.array[0], hounsfield=0 in hounsfield)
-        body_mm = image.spacing * sizes(bounding_box(body))
+        box = bounding_box(body)
         masks = interpolate_labels(labels, image.spacing).masks
-        shapes = {name: StructureShape.of(mask, image, ras, body) for name, mask in masks.items() if mask.voxels}
-        return cls(image.modality, len(image.array), hounsfield, image.spacing[ras], body_mm[ras], shapes)
+        return cls(
+            modality=image.modality,
+            channels=len(image.array),
+            hounsfield=hounsfield,
+            spacing=image.spacing[ras],
+            body_mm=(image.spacing * sizes(box))[ras],
+            shapes={name: StructureShape.of(mask, image, ras, body) for name, mask in masks.items() if mask.voxels},
+            channel_names=channel_names(image.channel_names),
+            flat_axis=ras.index(2) if image.is_2d else None,
+            enclosed=box[ras[2]].start > 0 and box[ras[2]].stop < image.shape[ras[2]],
+            overlapping=_any_overlap(list(labels.masks.values())),
+        )
+
+    def only(self, names: Collection[str]) -> Self:
+        return replace(self, shapes={name: shape for name, shape in self.shapes.items() if name in names})
+
+
+def _any_overlap(masks: Sequence[Mask]) -> bool:
+    taken = np.zeros(masks[0].shape if masks else (), bool)
+    for mask in masks:
+        if (taken[mask.box] & mask.inside).any():
+            return True
+        taken[mask.box] |= mask.inside
+    return False
+
+
+def shapes_of(fingerprints: Sequence[Fingerprint], name: str) -> list[StructureShape]:
+    return [fingerprint.shapes[name] for fingerprint in fingerprints if name in fingerprint.shapes]
+
+
+def log_volume(fingerprints: Sequence[Fingerprint], name: str) -> tuple[float, float] | None:
+    """The mean and the deviation of ln(ml). They are rounded, and of several scans, so that they describe nobody."""
+    logarithms = np.log([shape.volume_ml for shape in shapes_of(fingerprints, name)])
+    if len(logarithms) < FEWEST_FOR_VOLUME:
+        return None
+    return round(float(logarithms.mean()), 1), round(float(logarithms.std(ddof=1)), 1)
 
 
 def is_single(fingerprints: Sequence[Fingerprint], name: str) -> bool:
     """Whether a structure is one piece in nearly every scan that has it."""
-    return bool(
-        np.mean([fingerprint.shapes[name].pieces == 1 for fingerprint in fingerprints if name in fingerprint.shapes])
-        >= 0.8
-    )
+    return bool(np.mean([shape.pieces == 1 for shape in shapes_of(fingerprints, name)]) >= 0.8)
 
 
 def has_fixed_place(fingerprints: Sequence[Fingerprint], name: str) -> bool | None:
     """Whether a structure lies in the same place in every patient, as an organ does. None with too few to tell."""
-    shapes = [fingerprint.shapes[name] for fingerprint in fingerprints if name in fingerprint.shapes]
+    shapes = shapes_of(fingerprints, name)
     if len(shapes) < 3:
         return None
     scatter_mm = np.sqrt(np.var([shape.offset_mm for shape in shapes], axis=0, ddof=1).sum())

@@ -77,7 +77,7 @@ class Grid:
         wanted = np.array([view.slice_mm, view.pixel_mm, view.pixel_mm])
         near = np.abs(np.log(native / wanted)) <= np.log([KEEP_SLICES_WITHIN, KEEP_PIXELS_WITHIN, KEEP_PIXELS_WITHIN])
         size = np.array(sizes(crop))
-        shape = np.where(near, size, np.maximum(1, np.round(size * native / wanted))).astype(int)
+        shape = np.where(near | (size == 1), size, np.maximum(1, np.round(size * native / wanted))).astype(int)
         return cls(axes, image.shape, crop, tuple(shape.tolist()), tuple((native * size / shape).tolist()))
 
     def forward(self, box: Box, array: np.ndarray, *, floor: float | None = None) -> CroppedArray:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from medcss.io.channel_names import for_step, missing_channels
 from medcss.io.hounsfield import SKIN_HU, Units, glance
 from medcss.io.volume import Volume
 from medcss.preprocessing.plan import Preprocessing
@@ -12,8 +13,16 @@ SOFT_TISSUE_HU = 40.0
 WINDOW_HU = 100.0
 
 
+def channels_for(view: Preprocessing, image: Volume) -> Volume:
+    """The scan with the channels that the step takes, in its order, as far as it has them."""
+    return for_step(image, view.channel_names, view.channels).with_channels(view.channels)
+
+
 def mismatch(view: Preprocessing, image: Volume) -> str | None:
     """Why a step with this view must not read the scan, if there is a reason."""
+    if lacking := missing_channels(image, view.channel_names):
+        return lacking
+    image = channels_for(view, image)
     if len(image.array) != view.channels:
         return f"it takes {view.channels} channel(s), and the scan has {len(image.array)}"
     if image.modality and "OT" not in (image.modality, view.modality) and image.modality != view.modality:

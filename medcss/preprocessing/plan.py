@@ -1,9 +1,10 @@
-"""How a step looks at scans."""
+"""A step's plan: its preprocessing, its patches, and how it predicts."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
+from medcss.io.channel_names import ChannelName
 from medcss.records import Record
 
 Millimetres = Annotated[float, Field(ge=0.01, le=64)]
@@ -13,11 +14,13 @@ FEWEST_SLICES = 16
 
 
 class Preprocessing(Record):
-    """The grid and intensities that the encoder sees. Steps of one view share its pass, and their moments merge."""
+    """The grid and intensities that the encoder sees. Steps that agree in it share that pass, and merge moments."""
 
     modality: str = Field(pattern=r"^[A-Z]{2,8}$")
     """A DICOM code. "OT" where neither the files nor the intensities tell."""
     channels: int = Field(ge=1, le=16)
+    channel_names: tuple[ChannelName, ...] = ()
+    """Where the scans named their channels. They are then found by name in each new scan."""
     hounsfield: tuple[Annotated[int, Field(ge=0, le=15)], ...] = ()
     """The channels that are on CT's absolute scale. The others are standardised scan by scan."""
     slice_axis: int = Field(ge=0, le=2)
@@ -26,6 +29,8 @@ class Preprocessing(Record):
     pixel_mm: Millimetres
     zoom: Literal[1, 2] = 2
     """Slices are enlarged by this much for the encoder, whose finest features have half its input's resolution."""
+    height: bool = False
+    """Whether the inputs also say how far each pixel lies above the body's middle."""
 
     @model_validator(mode="after")
     def _channels_exist(self) -> Self:
@@ -43,6 +48,12 @@ class Plan(Record):
     sparse_search: bool = False
     """Whether the structures are so thick that prediction may search some slices first, and skip most others."""
     sparse_stride: Literal[4, 8, 16] = 4
+    exclusive: bool = False
+    """Whether the structures never overlap, and so share one softmax."""
+    mirror: tuple[NonNegativeInt, ...] = ()
+    """If left and right are mirrored in training: for each structure, the number of the one that it then becomes."""
+    any_orientation: bool = False
+    """Whether the structures are lesions, which training may flip along every axis and rotate further."""
 
     @property
     def stride(self) -> int:

@@ -7,48 +7,45 @@ from collections.abc import Sequence
 import numpy as np
 
 from medcss.config import PlanChoices
-from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place
+from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, shapes_of
 from medcss.preprocessing.grid import world_axes
 from medcss.preprocessing.plan import FEWEST_SLICES, Plan, Preprocessing
+from medcss.preprocessing.symmetry import mirror_partners
 
-PIXEL_LADDER_MM = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
-
+PIXEL_LADDER_MM = tuple(2.0**power for power in range(-6, 7))
 SLICE_LADDER_MM = (0.125, 0.4, 1.0, 2.5, 6.0)
-"""Spacings are rounded to a few rungs, so that cohorts of one modality and region arrive at the same view."""
-
+"""Spacings are rounded to a few rungs, so that cohorts of one modality and region arrive at the same preprocessing."""
+LESION_LADDER_MM = (0.25, 1.0, 4.0)
+"""Lesions differ more in size from one hospital to the next, so the cells of their moments have fewer rungs."""
 COARSEST_CELL_MM = 4.0
-
+CELLS_ACROSS_IMAGE = 96
+"""A 2-D image may be of any scale, so its coarsest cell follows from its size."""
 PATCH_CELLS = {"cpu": 48, "cuda": 96}
-
 BATCH_CELLS = {"cpu": 12 * 48**2, "cuda": 32 * 96**2}
 """A cell is a pixel of the network's finest features."""
-
 SPARSE_SEARCH_SLICES = 8
-
 SURE_HITS = 4
 """A stride above 4 must still meet a thin specimen so many times."""
-
 CUBIC_WITHIN = 2.0
 """Planes across the slices look like slices if voxels are cubic within this factor."""
-
 SMALLER_LESIONS = 4
 """A structure without a fixed place may be this many times thinner than any in training."""
+MANY_STRUCTURES = 4
+"""From so many on, telling structures from each other is the harder part. They get a softmax, and their height."""
 
 
 def make_plan(
     fingerprints: Sequence[Fingerprint], choices: PlanChoices, device: str, view: Preprocessing | None = None
 ) -> Plan:
-    """A plan for the cohort. `view` is given where a network that exists already has fixed it."""
-    view = view or _choose_view(fingerprints, choices)
+    """A plan for the cohort. `view` is given where it is fixed already."""
+    view = view or _choose_view(fingerprints, choices, _wanted_cell_mm(fingerprints))
     cell_mm = view.pixel_mm * 2 / view.zoom
-    depth_mm, *slice_mm = np.median([fingerprint.body_mm for fingerprint in fingerprints], axis=0)[
-        list(world_axes(view.slice_axis))
-    ]
+    body_mm = np.median([fingerprint.body_mm for fingerprint in fingerprints], axis=0)
+    depth_mm, *slice_mm = body_mm[list(world_axes(view.slice_axis))]
     rows, columns = (int(np.clip(8 * round(mm / cell_mm / 8), 16, PATCH_CELLS[device])) for mm in slice_mm)
     patch = (choices.patch,) * 2 if choices.patch else (rows * 2 // view.zoom, columns * 2 // view.zoom)
     batch = choices.batch or int(np.clip(BATCH_CELLS[device] / (math.prod(patch) * view.zoom**2 / 4), 2, 64))
-    names = {name for fingerprint in fingerprints for name in fingerprint.shapes}
-    slices = min(_thinnest_mm(fingerprints, name, view.slice_axis) for name in names) / view.slice_mm
+    slices = min(_thinnest_mm(fingerprints, name, view.slice_axis) for name in _names(fingerprints)) / view.slice_mm
     stride = 16 if slices >= 16 * SURE_HITS else 8 if slices >= 8 * SURE_HITS else 4
     cubic = 1 / CUBIC_WITHIN <= view.slice_mm / view.pixel_mm <= CUBIC_WITHIN
     planes = choices.planes or (3 if cubic and depth_mm >= FEWEST_SLICES * view.slice_mm else 1)
@@ -56,27 +53,70 @@ def make_plan(
     return Plan(view=view, patch=patch, batch=batch, planes=planes, sparse_search=thick, sparse_stride=stride)
 
 
+def moments_plan(fingerprints: Sequence[Fingerprint], choices: PlanChoices, device: str) -> Plan:
+    """The plan of a step's statistics, at which like cohorts should arrive without agreeing on anything."""
+    wanted = _wanted_cell_mm(fingerprints)
+    if _are_lesions(fingerprints) and fingerprints[0].flat_axis is None:
+        wanted = _nearest(wanted, LESION_LADDER_MM)
+    return make_plan(fingerprints, choices, device, _choose_view(fingerprints, choices, wanted))
+
+
+def decoder_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices, device: str) -> Plan:
+    """The plan of a new decoder for `names`. No older structure shares its weights, so it may mirror them."""
+    plan = make_plan(fingerprints, choices, device)
+    many = len(names) >= MANY_STRUCTURES
+    mirror = mirror_partners(fingerprints, names) if choices.mirror else ()
+    height = many and all(fingerprint.enclosed for fingerprint in fingerprints)
+    return plan.model_copy(
+        update={
+            "view": plan.view.model_copy(update={"height": height}),
+            "exclusive": many and not any(fingerprint.overlapping for fingerprint in fingerprints),
+            "mirror": mirror,
+            "any_orientation": mirror == tuple(range(len(names))) and _are_lesions(fingerprints),
+        }
+    )
+
+
+def with_finer_search(plan: Plan, other: Plan) -> Plan:
+    """`plan`, with the stride of `other` if that is smaller."""
+    finer = other.model_dump(include={"sparse_search", "sparse_stride"})
+    return plan.model_copy(update=finer) if other.stride < plan.stride else plan
+
+
+def _names(fingerprints: Sequence[Fingerprint]) -> set[str]:
+    return {name for fingerprint in fingerprints for name in fingerprint.shapes}
+
+
+def _are_lesions(fingerprints: Sequence[Fingerprint]) -> bool:
+    return all(has_fixed_place(fingerprints, name) is False for name in _names(fingerprints))
+
+
 def _thinnest_mm(fingerprints: Sequence[Fingerprint], name: str, axis: int) -> float:
     """The extent along an axis that prediction must expect of a thin specimen."""
-    seen = np.percentile(
-        [fingerprint.shapes[name].extent_mm[axis] for fingerprint in fingerprints if name in fingerprint.shapes], 10
-    )
+    seen = np.percentile([shape.extent_mm[axis] for shape in shapes_of(fingerprints, name)], 10)
     return float(seen) / (SMALLER_LESIONS if has_fixed_place(fingerprints, name) is False else 1)
 
 
-def _choose_view(fingerprints: Sequence[Fingerprint], choices: PlanChoices) -> Preprocessing:
-    spacing = np.median([fingerprint.spacing for fingerprint in fingerprints], axis=0)
-    axis = _acquisition_axis(spacing) if choices.slice_axis is None else choices.slice_axis
-    names = {name for fingerprint in fingerprints for name in fingerprint.shapes}
-    depth = min(np.median([s.shapes[name].depth_mm for s in fingerprints if name in s.shapes]) for name in names)
-    # Two cells to the thinnest structure's depth place its border well within its own uncertainty.
-    wanted = min(float(depth) / 2, COARSEST_CELL_MM)
+def _wanted_cell_mm(fingerprints: Sequence[Fingerprint]) -> float:
+    """Two cells to the thinnest structure's depth place its border well within its own uncertainty."""
+    depth = min(np.median([shape.depth_mm for shape in shapes_of(fingerprints, name)]) for name in _names(fingerprints))
+    if fingerprints[0].flat_axis is None:
+        return min(float(depth) / 2, COARSEST_CELL_MM)
+    side = np.median([fingerprint.body_mm.max() for fingerprint in fingerprints])
+    return min(float(depth) / 2, float(side) / CELLS_ACROSS_IMAGE)
+
+
+def _choose_view(fingerprints: Sequence[Fingerprint], choices: PlanChoices, wanted: float) -> Preprocessing:
+    spacing, first = np.median([fingerprint.spacing for fingerprint in fingerprints], axis=0), fingerprints[0]
+    axis = next(axis for axis in (first.flat_axis, choices.slice_axis, _acquisition_axis(spacing)) if axis is not None)
     native = choices.pixel_mm or _nearest(float(np.delete(spacing, axis).max()), PIXEL_LADDER_MM)
     cell = native if choices.pixel_mm else max(native, _nearest(wanted, PIXEL_LADDER_MM))
     hounsfield = Counter(fingerprint.hounsfield for fingerprint in fingerprints).most_common(1)[0][0]
+    named_alike = all(fingerprint.channel_names == first.channel_names for fingerprint in fingerprints)
     return Preprocessing(
-        modality=next((s.modality for s in fingerprints if s.modality), "CT" if 0 in hounsfield else "OT"),
-        channels=fingerprints[0].channels,
+        modality=next((f.modality for f in fingerprints if f.modality), "CT" if 0 in hounsfield else "OT"),
+        channels=first.channels,
+        channel_names=first.channel_names if named_alike else (),
         hounsfield=hounsfield,
         slice_axis=axis,
         slice_mm=choices.slice_mm or _nearest(max(spacing[axis], wanted), SLICE_LADDER_MM),

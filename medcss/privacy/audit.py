@@ -15,7 +15,25 @@ BUNDLE_CHECKS = ("signature", "tensors", "images", "identifiers")
 
 
 def audit(path: Path | str, *, sender: str | None = None) -> Audit:
-    """Audit a site's folder, or a bundle that `sender` signed (by default, this user)."""
+    """List and check everything that a site or a bundle holds, from the bytes on disk. It changes nothing.
+
+    Args:
+        path: A site's folder, or a bundle.
+        sender: The public key that signed the bundle. By default, this user's.
+
+    Returns:
+        The checks, files, tensors and measured leakage. A fault fails a check, and raises nothing.
+
+    Raises:
+        SiteError: `path` is neither a site nor a bundle.
+
+    Example:
+        >>> from medcss import Site
+        >>> site = Site.create("site")
+        >>> report = audit("site")
+        >>> report.passed, [file.path for file in report.files]
+        (True, ['config.toml', 'policy.toml', 'site.json'])
+    """
     path = Path(path)
     if path.is_file():
         return _audit_bundle(path, sender)

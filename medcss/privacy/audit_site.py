@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from string import digits
 
 from medcss.config import load_config
 from medcss.errors import ConfigError, SiteError
@@ -27,7 +27,6 @@ from medcss.store.index import (
     Unlisted,
     inspect_index,
     outdated,
-    part_file,
 )
 from medcss.store.public_keys import PREFIX
 
@@ -50,7 +49,7 @@ class SiteAuditor:
         self.faults: list[Fault] = []
         self.skipped: set[str] = set()
         self.index = self._read_index()
-        self.parts = {part_file(step.number, part): (step, part) for step in self.index.steps for part in step.hashes}
+        self.parts = {step.file(part): (step, part) for step in self.index.steps for part in step.hashes}
         self.unlisted = Unlisted([], []) if self.skipped else Unlisted.of(site, self.index)
 
     def run(self) -> Audit:
@@ -108,12 +107,15 @@ class SiteAuditor:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
         if name in MEANINGS and not (name == LOCK and size):
             return FileFinding(name, MEANINGS[name], size, digest)
-        part: Part | Literal["checkpoint"] | None
+        part: Part | None
         meaning, patients, part, sources = "Unknown", None, None, []
         if name in self.parts:
             step, part = self.parts[name]
-            sources = [source.record for source in self.index.sources(step)]
-            meaning, patients = f"Step {step.number}: {PART_MEANINGS[part]}", patients_behind(part, sources)
+            sources = [source.record for source in self.index.sources(step, part)]
+            meaning, patients = (
+                f"Step {step.number}: {PART_MEANINGS[part.rstrip(digits)]}",
+                patients_behind(part, sources),
+            )
             if digest != step.hashes[part]:
                 self.faults.append(("hashes", f"{name}: does not match its hash"))
         elif name == CHECKPOINT:

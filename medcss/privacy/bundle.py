@@ -16,7 +16,7 @@ from medcss.store.schema import StepRecord
 from medcss.store.tensors import decode_statistics, reason, sha256
 
 MAGIC = b"MEDCSS"
-FORMAT = 1
+FORMAT = 2
 HEADER = struct.Struct("<6sH32s32sQ")
 """Magic, format, sender, recipient, and the payload's length."""
 NOBODY = bytes(KEY_BYTES)

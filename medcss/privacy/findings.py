@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, Self
 
-from medcss.kinds import kind_of
+from medcss.kinds import Learned
 from medcss.privacy.policy import Policy
 from medcss.store.ledger import LedgerEntry
 from medcss.store.privacy_budget import PrivacyBudget
@@ -31,11 +31,13 @@ NOTICE = (
 
 NEVER_TESTED = (
     "Reconstruction of images, or inference of patients' attributes, from statistics or weights.",
-    "Leakage of the final statistics: it is measured before the held-out patients join them.",
+    "Leakage of the final weights: it is measured before the held-out patients join the training.",
     "Stronger membership attacks, such as those that train shadow models.",
     "Identifiers that look like ordinary words, such as a surname used as a structure's name.",
     "Copies elsewhere: backups, the scans themselves, and predictions.",
 )
+
+HIGH_AUC = 0.8
 
 Origin = Literal["learned here", "imported", "in the bundle"]
 Fault = tuple[str, str]
@@ -86,20 +88,43 @@ class StepFinding:
     budget: PrivacyBudget | None
     leakage: tuple[Leakage, ...]
     scan_bytes: int
+    unlabelled: int
+    """Further patients, whose scans trained its weights without labels."""
+    stores: tuple[Learned, ...]
+    """What is kept of its patients here."""
 
     @classmethod
     def of(cls, number: int, record: StepRecord, origin: Origin, budget: PrivacyBudget | None, noisy: bool) -> Self:
-        structures = {structure.name: structure.patients for structure in record.structures}
-        leakage = tuple(found for found in record.leakage if origin != "imported" or found.target != "weights")
-        patients, scan_bytes = record.patients, record.scan_bytes
-        return cls(number, record.id, record.method, origin, structures, patients, noisy, budget, leakage, scan_bytes)
+        at_hand = {
+            "prototypes": record.patients > 0,
+            "moments": record.patients > 0 and not noisy,
+            "weights": origin == "learned here" and (record.kind.trains_encoder or bool(record.decoders)),
+        }
+        stores = tuple(target for target in record.kind.stores if at_hand[target])
+        return cls(
+            number=number,
+            id=record.id,
+            method=record.method,
+            origin=origin,
+            structures={structure.name: structure.patients for structure in record.structures},
+            patients=record.patients,
+            noisy=noisy,
+            budget=budget,
+            leakage=tuple(found for found in record.leakage if found.target in stores),
+            scan_bytes=record.scan_bytes,
+            unlabelled=record.unlabelled,
+            stores=stores,
+        )
 
     def untested(self) -> Iterator[str]:
         measured = {leakage.target for leakage in self.leakage}
-        targets = ("prototypes",) if self.noisy else kind_of(self.method).stores
-        stored = [target for target in targets if self.origin != "imported" or target != "weights"]
-        if missing := [target for target in stored if target not in measured]:
+        if missing := [target for target in self.stores if target not in measured]:
             yield f"Membership leakage of step {self.number} from its {', '.join(missing)}."
+
+    def warnings(self) -> Iterator[str]:
+        if high := [found for found in self.leakage if found.auc >= HIGH_AUC and found.low > 0.5]:
+            sources = ", ".join(f"{found.target} (AUC {found.auc:.2f})" for found in high)
+            yield f"Leakage is high in step {self.number}: with a scan, one can tell that it is in the {sources}."
 
 
 @dataclass(frozen=True)
@@ -126,6 +151,7 @@ class Audit:
     steps: tuple[StepFinding, ...]
     files: tuple[FileFinding, ...]
     not_tested: tuple[str, ...] = field(init=False)
+    high_leakage: tuple[str, ...] = field(init=False)
     budget: Spending
     stored_bytes: int
     scan_bytes: int = field(init=False)
@@ -142,6 +168,7 @@ class Audit:
         untested = (line for step in self.steps for line in step.untested())
         object.__setattr__(self, "passed", all(check.passed for check in self.checks))
         object.__setattr__(self, "not_tested", (*untested, *NEVER_TESTED))
+        object.__setattr__(self, "high_leakage", tuple(line for step in self.steps for line in step.warnings()))
         object.__setattr__(self, "scan_bytes", sum(step.scan_bytes for step in self.steps))
 
 

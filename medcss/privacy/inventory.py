@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal
 
 import numpy as np
 
 from medcss.privacy.findings import Fault, TensorFinding
 from medcss.privacy.screening import identifiers_in, identifiers_in_name, looks_like_image
-from medcss.store.index import Part
+from medcss.store.index import Part, is_weights
 from medcss.store.schema import StepRecord
 from medcss.store.tensors import Names, decode_statistics, decode_tensors, reason, sha256
 
 MAX_KERNEL_SIDE = 16
-WEIGHT_NAME = re.compile(r"(encoder|decoder|heads)\.[\w.]{1,200}")
+WEIGHT_NAME = re.compile(r"(encoder|decoder|heads|gram)\.[\w.]{1,200}")
+GRAM_MEANING = "Mean products of a layer's inputs, which let it train on without forgetting"
 CHECKPOINT_MEANINGS = {
     WEIGHT_NAME.pattern: "Weights in training",
     r"optimiser\.\d+\.(step|exp_avg|exp_avg_sq|momentum_buffer)": "The optimiser's running means of gradients",
@@ -37,16 +37,19 @@ UNKNOWN: Meaning = "Unknown", None
 
 
 def take_inventory(
-    where: str, data: bytes, part: Part | Literal["checkpoint"] | None, sources: Sequence[StepRecord]
+    where: str, data: bytes, part: Part | None, sources: Sequence[StepRecord]
 ) -> tuple[tuple[TensorFinding, ...], list[Fault]]:
-    """The tensors in a file's `data`, and their faults. `sources` are the steps behind the file, its own last."""
+    """The tensors in a file's `data`, and their faults. `sources` are the steps behind the file, its own last.
+
+    `part` may also be "checkpoint".
+    """
     try:
         tensors, metadata = decode_tensors(data)
     except ValueError as error:
         return (), [("tensors", f"{where}: {error}")]
     faults = list(_screen(where, tensors, metadata))
     meanings: dict[str, Meaning] = {}
-    if part == "weights":
+    if part and is_weights(part):
         meanings = _weight_meanings(tensors, sources)
         faults += [("tensors", f"{where}: it has metadata, and weights have none")] if metadata else []
     elif part == "checkpoint":
@@ -116,7 +119,7 @@ def _weight_meanings(tensors: Mapping[str, np.ndarray], sources: Sequence[StepRe
     patients = patients_behind("weights", sources)
     frozen = not sources[-1].kind.trains_encoder
     return {
-        name: (f"Trained weights of the {match[1]}", patients)
+        name: (GRAM_MEANING if match[1] == "gram" else f"Trained weights of the {match[1]}", patients)
         for name, array in tensors.items()
         if (match := WEIGHT_NAME.fullmatch(name)) and _is_layer(array) and not (frozen and match[1] == "encoder")
     }
@@ -138,4 +141,6 @@ def _is_layer(array: np.ndarray) -> bool:
 
 def patients_behind(part: Part, sources: Sequence[StepRecord]) -> int:
     """A patient who is in several of the steps counts each time."""
-    return sum(record.patients - (record.held_out if part == "weights" else 0) for record in sources)
+    return sum(
+        record.patients + (record.unlabelled - record.untrained if is_weights(part) else 0) for record in sources
+    )

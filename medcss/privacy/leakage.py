@@ -11,27 +11,23 @@ from medcss.store.schema import Leakage
 Z_95 = 1.96
 
 
-def leakage(target: Learned, members: np.ndarray, others: Sequence[float]) -> Leakage:
-    """From scores that are higher for likelier members. `members` may have a row of its own for each of `others`.
-
-    An AUC's variance is at most A(1 − A) over the smaller group's size, so Wilson's interval for that size is safe.
-    """
+def auc(members: np.ndarray, others: Sequence[float]) -> float:
+    """From scores that are higher for likelier members. `members` may have a row of its own for each of `others`."""
     column = np.asarray(others)[:, None]
-    auc = float(np.mean((members > column) + 0.5 * (members == column)))
-    spread = Z_95**2 / min(members.shape[-1], len(others))
-    middle, half = auc + spread / 2, math.sqrt(spread * auc * (1 - auc) + spread**2 / 4)
+    return float(np.mean((members > column) + 0.5 * (members == column)))
+
+
+def leakage(target: Learned, area: float, members: int, others: int) -> Leakage:
+    """An AUC's variance is at most A(1 − A) over the smaller group's size, so Wilson's interval for that is safe."""
+    spread = Z_95**2 / min(members, others)
+    middle, half = area + spread / 2, math.sqrt(spread * area * (1 - area) + spread**2 / 4)
     low, high = (min(max((middle + sign * half) / (1 + spread), 0), 1) for sign in (-1, 1))
     return Leakage(
-        target=target,
-        auc=round(auc, 2),
-        low=round(low, 2),
-        high=round(high, 2),
-        members=members.shape[-1],
-        others=len(others),
+        target=target, auc=round(area, 2), low=round(low, 2), high=round(high, 2), members=members, others=others
     )
 
 
-def prototype_leakage(released: np.ndarray, members: np.ndarray, others: np.ndarray) -> Leakage:
+def prototype_auc(released: np.ndarray, members: np.ndarray, others: np.ndarray) -> float:
     """The attack asks whether a patient's mean feature leans the way that `released` leans from other people's.
 
     For each non-member, the remaining ones are the attacker's reference. It needs two at least.
@@ -46,4 +42,4 @@ def prototype_leakage(released: np.ndarray, members: np.ndarray, others: np.ndar
         lean = np.linalg.solve(shrunk, released - middle)
         scores.append(members @ lean)
         own.append(float(others[n] @ lean))
-    return leakage("prototypes", np.array(scores), own)
+    return auc(np.array(scores), own)

@@ -9,10 +9,10 @@ from medcss.io.names import fold
 from medcss.memory.statistics import Statistics
 from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.records import Record
-from medcss.store.ledger import Digest, StepId
+from medcss.store.ledger import Digest
 from medcss.store.privacy_budget import PrivacyBudget
 from medcss.store.public_keys import PublicKey
-from medcss.store.schema import StepRecord, Structure
+from medcss.store.schema import StepId, StepRecord, Structure
 
 MAX_STEPS = 1000
 
@@ -91,6 +91,8 @@ def check_agreement(record: StepRecord, statistics: Statistics) -> None:
     names = set(record.names)
     if not names or len({fold(name) for name in names}) < len(record.structures):
         raise ValueError("it lists no structure, or one twice")
+    if record.decoders or not min([record.patients, *(structure.patients for structure in record.structures)]):
+        raise ValueError("it lists a decoder, or a structure without patients")
     if record.kind.trains_encoder:  # it carries earlier steps' prototypes too
         return
     if set(statistics.prototypes) != names or not all(names.issuperset(m.structures) for m in statistics.moments):

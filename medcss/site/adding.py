@@ -5,10 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from medcss.errors import ConfigError, DataError, SiteError
-from medcss.io.dataset import Dataset, read_dataset
-from medcss.io.names import listed
+from medcss.io.channel_names import ChannelSets
+from medcss.io.dataset import Case, Dataset, find_scans, read_dataset
+from medcss.io.names import Selection, listed
+from medcss.kinds import DECODER
 from medcss.privacy.screening import screen_names
 from medcss.progress import Progress
+from medcss.site.renaming import known_structure
 from medcss.store.folder import Store, StoredStep
 from medcss.store.index import CHECKPOINT
 from medcss.store.schema import MAX_NAME_LENGTH
@@ -17,21 +20,25 @@ from medcss.training.budget import TrainingBudget
 
 def add_step(
     store: Store,
-    data: Path | Dataset,
+    data: Path | Dataset | None,
     structures: str | Sequence[str] | None,
     budget: TrainingBudget,
     seed: int,
     progress: Progress,
     trust_labels: bool,
+    *,
+    unlabelled: Path | None = None,
+    reviewed: bool = False,
 ) -> StoredStep | None:
     if not 0 <= seed < 1 << 32:
         raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
-    known = list(store.values)
-    dataset = (
-        data
-        if isinstance(data, Dataset)
-        else read_dataset(data, structures, styles=store.config.structures, known=known)
-    )
+    channels = [store.config.dicom.channels] if store.config.dicom.channels else store.channel_sets or None
+    if isinstance(data, Path):
+        styles, known = store.config.structures, list(store.values)
+        dataset = read_dataset(data, structures, styles=styles, known=known, reviewed=reviewed, channels=channels)
+    else:
+        dataset = data or _to_distil(store, structures, unlabelled)
+    scans = _unlabelled_scans(unlabelled, dataset, channels) if unlabelled else []
     _refuse_conflicts(store, dataset)
 
     from medcss.steps.fitting import Request, fit_step
@@ -49,13 +56,41 @@ def add_step(
             progress=progress,
             checkpoint=checkpoint,
             check_labels=not trust_labels,
+            unlabelled=scans,
         )
         learned = fit_step(request)
         if learned is None:
             return None
-        step = store.add_step(learned.record, learned.statistics(), learned.weights())
+        step = store.add_step(learned.record, learned.statistics(), learned.trained)
         checkpoint.unlink(missing_ok=True)
         return step
+
+
+def _to_distil(store: Store, structures: str | Sequence[str] | None, unlabelled: Path | None) -> Dataset:
+    """No cases, and the structures that the site knows only from statistics."""
+    if unlabelled is None:
+        raise ConfigError("there is nothing to learn from. Name a data set, or scans with --unlabelled.")
+    taught = {name for step in store.steps for decoder in step.record.decoders for name in decoder.taught}
+    selection = Selection.parse(structures).names
+    wanted = [known_structure(store, name) for name in selection] or store.values
+    names = tuple(name for name in wanted if name in store.values and name not in taught)
+    if not names or store.config.kind != DECODER:
+        raise SiteError(
+            f"{store.path}: --unlabelled alone fits a decoder to what a branch site knows only from bundles, and there"
+            " is no such structure. Give a labelled data set too."
+        )
+    return Dataset((), names)
+
+
+def _unlabelled_scans(where: Path, dataset: Dataset, channels: ChannelSets | None) -> list[Case]:
+    """Without those that are also among the labelled ones."""
+    if channels is None:  # The labelled cases have decided which series are joined.
+        channels = [dataset.cases[0].load_image().channel_names]
+    cases = find_scans(where, channels=[names for names in channels if names])
+    labelled = {file.resolve() for case in dataset.cases for file in case.scan.files}
+    if scans := [case for case in cases if labelled.isdisjoint(file.resolve() for file in case.scan.files)]:
+        return scans
+    raise DataError(f"{where}: all of its scans are among the labelled ones. Give other scans, or leave it out.")
 
 
 def _refuse_conflicts(store: Store, dataset: Dataset) -> None:

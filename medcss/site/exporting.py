@@ -16,8 +16,8 @@ from medcss.privacy.manifest import ExactStep, NoisyStep
 from medcss.privacy.noise import add_noise
 from medcss.privacy.policy import Policy
 from medcss.store.folder import Store, StoredStep
-from medcss.store.index import POLICY, Index, IndexedStep, Part, part_file
-from medcss.store.ledger import Transfer, spent
+from medcss.store.index import POLICY, Index, IndexedStep, Part
+from medcss.store.ledger import Mention, Transfer, spent
 from medcss.store.privacy_budget import MIN_EPSILON, PrivacyBudget
 from medcss.store.tensors import encode_statistics, sha256
 
@@ -117,16 +117,30 @@ def _enforce(store: Store, breaches: Iterable[str]) -> None:
 
 def _choose(store: Store, policy: Policy) -> tuple[list[StoredStep], dict[int, str]]:
     """The steps that may leave, and why the others may not."""
-    own = [step for step in store.steps if not step.imported]
+    own = [step for step in store.steps if step.has_statistics and not step.imported]
     if not own:
-        raise SiteError(f"{store.path}: no step was learned here, and imported ones are not passed on. Add one first.")
-    small = {s.number: why for s in own for why in policy.step_breaches(store.index.mention(s.stored))}
+        raise SiteError(
+            f"{store.path}: no step was learned here from labels, and imported ones are not passed on. Add one first."
+        )
+    small = {s.number: why for s in own for why in policy.step_breaches(_counted(store.index, s))}
     if len(small) == len(own):
         _enforce(store, small.values())
     foreign = {
         step.number: "it was imported, and only its own site may send it" for step in store.steps if step.imported
     }
-    return [step for step in own if step.number not in small], dict(sorted((small | foreign).items()))
+    bare = {
+        s.number: "it learned from unlabelled scans, and has no statistics" for s in store.steps if not s.has_statistics
+    }
+    return [step for step in own if step.number not in small], dict(sorted((small | bare | foreign).items()))
+
+
+def _counted(index: Index, step: StoredStep) -> Mention:
+    """Format 1 counted patients whose label lay off the body. A frozen encoder's prototypes count only real ones."""
+    mention = index.mention(step.stored)
+    if step.record.kind.trains_encoder:
+        return mention
+    counts = [round(prototype.count) for prototype in step.statistics().prototypes.values()]
+    return mention.model_copy(update={"cohort": min([mention.cohort, *counts])})
 
 
 def _draw_noise(index: Index, steps: Sequence[StoredStep], budget: PrivacyBudget) -> tuple[Index, dict[str, bytes]]:
@@ -146,8 +160,8 @@ def _draw_noise(index: Index, steps: Sequence[StoredStep], budget: PrivacyBudget
             )
         if not drawn:
             noisy = encode_statistics(Statistics(add_noise(step.statistics().prototypes, budget.epsilon)))
-            files[part_file(step.number, "noisy")] = noisy
-            index = index.with_noise(step.number, noisy, budget)
+            files[step.stored.file("noisy")] = noisy
+            index = index.with_noise(step.stored, noisy, budget)
     return index, files
 
 
@@ -164,11 +178,11 @@ def _require_clean(store: Store, step: IndexedStep, part: Part, data: bytes) -> 
 def _exact(step: StoredStep) -> tuple[ExactStep, bytes]:
     data = step.read("statistics")
     weights = step.stored.hashes.get("weights") if step.record.kind.trains_encoder else None
-    return ExactStep(record=step.record, size=len(data), weights=weights), data
+    return ExactStep(record=step.record.for_bundle(), size=len(data), weights=weights), data
 
 
 def _noisy(step: StoredStep, fresh: Mapping[str, bytes]) -> tuple[NoisyStep, bytes]:
-    data = fresh.get(part_file(step.number, "noisy")) or step.read("noisy")
+    data = fresh.get(step.stored.file("noisy")) or step.read("noisy")
     released = step.record.model_dump(include={"id", "method", "model", "encoder_hash"})
     return NoisyStep.model_validate(released | {"budget": step.stored.budget, "size": len(data)}), data
 

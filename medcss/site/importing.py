@@ -1,23 +1,22 @@
 """Bundles into a site: all of them, or none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from medcss.errors import BundleError, PolicyError
 from medcss.io.names import Spellings
-from medcss.memory.statistics import Statistics
 from medcss.privacy.bundle import Parcel, unpack, verify
 from medcss.privacy.keys import find_identity, parse_key, short
 from medcss.privacy.manifest import ExactStep
 from medcss.privacy.policy import Policy
 from medcss.privacy.screening import screen_names
 from medcss.store.folder import Store, StoredStep
-from medcss.store.index import POLICY, IndexedStep, part_file
+from medcss.store.index import POLICY, IndexedStep
 from medcss.store.ledger import Transfer
-from medcss.store.schema import StepRecord
+from medcss.store.schema import Rename, StepRecord
 from medcss.store.tensors import encode_statistics, sha256
 
 Outcome = Literal["added", "restored", "already here"]
@@ -110,12 +109,12 @@ class Intake:
         index = self.index.with_step(record, {part: data}, imported=True, budget=parcel.budget)
         step = index.steps[-1]
         self.index = index.logged("import", [index.mention(step, noisy=step.public)], transfer)
-        self.files[part_file(step.number, part)] = data
+        self.files[step.file(part)] = data
         return step
 
     def _restore(self, step: IndexedStep, parcel: Parcel, transfer: Transfer) -> bool:
         part = parcel.part
-        name = part_file(step.number, part)
+        name = step.file(part)
         data = _respelt(parcel, self._spellings([step]))[1] if step.imported else parcel.data
         if (
             name in self.files
@@ -141,16 +140,8 @@ def _check_weights(file: Path, parcel: Parcel, step: IndexedStep | None) -> None
         )
 
 
-def _respelt(parcel: Parcel, ours: Spellings) -> tuple[StepRecord, bytes]:
+def _respelt(parcel: Parcel, ours: Rename) -> tuple[StepRecord, bytes]:
     """The step's record and statistics file, with structures spelt as the site already spells them."""
-    record, statistics = parcel.record, parcel.statistics
-    if all(ours(name) == name for name in record.names):
-        return record, parcel.data
-    structures = tuple(structure.model_copy(update={"name": ours(structure.name)}) for structure in record.structures)
-    dice = {ours(name): score for name, score in record.dice.items()}
-    renamed = Statistics(
-        {ours(name): prototype for name, prototype in statistics.prototypes.items()},
-        tuple(replace(moments, structures=tuple(map(ours, moments.structures))) for moments in statistics.moments),
-        statistics.background,
-    )
-    return record.model_copy(update={"structures": structures, "dice": dice}), encode_statistics(renamed)
+    if all(ours(name) == name for name in parcel.record.names):
+        return parcel.record, parcel.data
+    return parcel.record.renamed(ours), encode_statistics(parcel.statistics.renamed(ours))

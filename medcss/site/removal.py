@@ -1,10 +1,12 @@
-"""Erasure of a step and of all that derives from it."""
+"""Erasure of a step and of all that derives from it, and removal of a structure."""
 
 from dataclasses import dataclass
 
-from medcss.errors import SiteError
+from medcss.errors import ConfigError, SiteError
+from medcss.io.names import fold
+from medcss.site.renaming import known_structure, rewritten
 from medcss.store.folder import Store
-from medcss.store.index import CHECKPOINT
+from medcss.store.index import CHECKPOINT, Index
 
 
 @dataclass(frozen=True)
@@ -13,36 +15,85 @@ class Removal:
     structures: tuple[str, ...]
     """Those that the site no longer segments."""
     exported_to: tuple[str, ...]
-    """Recipients' keys, or "public", whose bundles still hold the steps. Erasure here does not reach them."""
+    """Recipients' keys, or "public", whose bundles still hold what was removed. Erasure here does not reach them."""
+    decoders: tuple[int, ...] = ()
+    """Later steps whose decoders were trained on from a removed step, and went with it. Their statistics stay."""
+    shared_with: tuple[int, ...] = ()
+    """Steps that lost a structure and keep others. Their weights and feature sums still derive from its patients."""
 
 
-def steps_to_remove(store: Store, number: int) -> tuple[int, ...]:
-    """Step `number`, and the later ones whose weights were trained on from it."""
-    index = store.index
-    numbers = tuple(step.number for step in index.steps if any(s.number == number for s in index.sources(step)))
-    if not numbers:
-        present = ", ".join(str(step.number) for step in index.steps)
-        remedy = f"Its steps are: {present}." if present else "It has no steps."
-        raise SiteError(f"{store.path}: there is no step {number}. {remedy}")
-    return numbers
+@dataclass(frozen=True)
+class PlannedRemoval:
+    removal: Removal
+    also: str
+    """What goes besides what was named, in words. Empty if nothing does."""
+    index: Index
+    files: dict[str, bytes]
 
 
-def remove_step(store: Store, number: int, *, cascade: bool = False) -> Removal:
+def remove(store: Store, step: int | None = None, structure: str | None = None, *, cascade: bool = False) -> Removal:
     with store.writing():
-        numbers = steps_to_remove(store, number)
-        if len(numbers) > 1 and not cascade:
-            raise SiteError(
-                f"{store.path}: later steps ({', '.join(map(str, numbers[1:]))}) were trained on from step {number}, "
-                "and must go with it. Pass cascade=True to erase them too."
-            )
-        before = store.values
+        planned = plan_removal(store, step, structure)
+        if planned.also and not cascade:
+            raise SiteError(f"{store.path}: that also erases {planned.also}. Pass cascade=True to agree.")
         (store.path / CHECKPOINT).unlink(missing_ok=True)  # An unfinished step may derive from these.
-        store.commit(store.index.without(numbers))
-    kept = set(store.values.values())
-    recipients = [
+        store.commit(planned.index, planned.files)
+    return planned.removal
+
+
+def plan_removal(store: Store, step: int | None, structure: str | None) -> PlannedRemoval:
+    """What removing a step or a structure would do. It changes nothing."""
+    if (step is None) == (structure is None):
+        raise ConfigError("remove takes either --step N or --structure NAME. Give one of them.")
+    before, files = store.index, dict[str, bytes]()
+    if structure is None:
+        named = [s.number for s in before.steps if s.number == step]
+        if not named:
+            remedy = (
+                f"Its steps are: {_numbers([s.number for s in before.steps])}." if before.steps else "It has no steps."
+            )
+            raise SiteError(f"{store.path}: there is no step {step}. {remedy}")
+        after = erased = _without(before, named)
+    else:
+        name = fold(known_structure(store, structure))
+        holders = [s for s in before.steps if name in map(fold, s.record.names)]
+        named = [s.number for s in holders if len(s.record.names) == 1]
+        if shared := [s.number for s in holders if s.record.kind.trains_encoder and s.number not in named]:
+            raise SiteError(
+                f"{store.path}: '{structure}' shares its head in a {store.config.method} network with other structures."
+                f" Remove step {shared[0]} as a whole."
+            )
+        erased = _without(before, named)
+        after, files = rewritten(store, erased, lambda own: None if fold(own) == name else own, "remove structure")
+    left = {s.number: s for s in after.steps}
+    steps = [s.number for s in before.steps if s.number not in left]
+    stripped = {s.number: s for s in erased.steps}
+    decoders = [s.number for s in before.steps if s.number in left and stripped[s.number].hashes != s.hashes]
+    shared_with = [number for number, s in left.items() if s.record.names != stripped[number].record.names]
+    kept = {fold(name) for s in after.steps if not s.public for name in s.record.names}
+    lost = tuple(name for name in store.values if fold(name) not in kept)
+    removal = Removal(
+        tuple(steps), lost, _recipients(before, {*steps, *shared_with}), tuple(decoders), tuple(shared_with)
+    )
+    further = {"steps": [number for number in steps if number not in named], "decoders of the steps": decoders}
+    also = " and ".join(f"the {what} that were trained on from it ({_numbers(n)})" for what, n in further.items() if n)
+    return PlannedRemoval(removal, also, after, files)
+
+
+def _without(index: Index, numbers: list[int]) -> Index:
+    """In one shared network, the later steps' statistics derive from these steps too."""
+    derived = [step.number for step in index.steps if any(s.number in numbers for s in index.sources(step))]
+    return index.without(derived) if derived else index
+
+
+def _recipients(index: Index, numbers: set[int]) -> tuple[str, ...]:
+    recipients = (
         entry.transfer.recipient or "public"
-        for entry in store.index.ledger
+        for entry in index.ledger
         if entry.action == "export" and entry.transfer and any(step.number in numbers for step in entry.steps)
-    ]
-    lost = tuple(name for name, value in before.items() if value not in kept)
-    return Removal(numbers, lost, tuple(dict.fromkeys(recipients)))
+    )
+    return tuple(dict.fromkeys(recipients))
+
+
+def _numbers(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers))

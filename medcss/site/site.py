@@ -64,24 +64,53 @@ class Site:
 
     def add(
         self,
-        data: AnyPath,
+        data: AnyPath | None = None,
         structures: Names = None,
         *,
+        unlabelled: AnyPath | None = None,
+        reviewed: bool = False,
         minutes: float | None = None,
         iterations: int | None = None,
         seed: int = 0,
         trust_labels: bool = False,
         progress: Progress = silent,
     ) -> StepSummary | None:
-        """Learn structures as a new step. `minutes` bounds the whole call; with `iterations`, a seed repeats exactly.
+        """Learn new structures, or improve known ones from as little as one scan, as a new step.
 
-        A label that matches another known structure better than its own raises `LabelMixUpError`, unless
-        `trust_labels`. It returns None only under `torchrun`, on the ranks other than the first.
+        Args:
+            data: Labelled scans, in any layout.
+            structures: Names, as a list or with commas between them. By default, all that `data` has.
+            unlabelled: Further scans, for self-training. Without `data`, a decoder is fitted on them to the structures
+                that the site knows only from bundles.
+            reviewed: Whether a person has checked the masks that medcss drew and that are unchanged.
+            minutes: A bound on the whole call.
+            iterations: Of each decoder, in place of `minutes`. With it, a seed repeats exactly.
+            seed: It decides the held-out patients and the training.
+            trust_labels: Whether to learn a label that matches another known structure better than its own.
+            progress: Called with what is going on, and the share of that which is done.
+
+        Returns:
+            The step. It is None only under `torchrun`, on the ranks other than the first.
+
+        Raises:
+            LabelMixUpError: Sides or values seem to be swapped.
+            DataError: A scan or a label cannot be used. Nothing is stored then.
         """
         budget = TrainingBudget(minutes, iterations)
         from medcss.site.adding import add_step
 
-        step = add_step(self._current(), Path(data), structures, budget, seed, progress, trust_labels)
+        labelled, scans = (Path(path) if path else None for path in (data, unlabelled))
+        step = add_step(
+            self._current(),
+            labelled,
+            structures,
+            budget,
+            seed,
+            progress,
+            trust_labels,
+            unlabelled=scans,
+            reviewed=reviewed,
+        )
         return StepSummary.of(step) if step else None
 
     def predict(
@@ -155,12 +184,33 @@ class Site:
     def status(self) -> Status:
         return Status.of(self._current())
 
-    def remove(self, step: int, *, cascade: bool = False) -> Removal:
-        """Erase a step. With `star` and `pmcd` the later steps must go too, and `cascade` agrees to that."""
-        from medcss.site.removal import remove_step
+    def rename(self, old: str, new: str) -> Status:
+        """Give a structure another name, in every step. Its output value and its masks stay.
+
+        Raises:
+            ConfigError: The site has no structure `old`, or already has one called `new`.
+        """
+        from medcss.site.renaming import rename_structure
+
+        rename_structure(self._current(), old, new)
+        return self.status()
+
+    def remove(self, step: int | None = None, *, structure: str | None = None, cascade: bool = False) -> Removal:
+        """Erase a step, or take a structure out of all steps.
+
+        Args:
+            step: Its number.
+            structure: Its name. Steps that have no other structure are erased.
+            cascade: Agrees to erasing what was trained on from those steps: later decoders or, with `star` and
+                `pmcd`, later steps.
+
+        Raises:
+            SiteError: There is no such step, or more would be erased than `cascade` agrees to.
+        """
+        from medcss.site.removal import remove
 
         self._predictor = None  # It may hold what is erased.
-        return remove_step(self._current(), step, cascade=cascade)
+        return remove(self._current(), step, structure, cascade=cascade)
 
     def export(
         self,

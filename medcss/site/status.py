@@ -22,11 +22,17 @@ class StepSummary:
     device: str | None
     plan: Plan | None
     dice: Mapping[str, float]
-    """On the patients held out when the step was added. Empty if imported: the sender scored its own weights."""
+    """On the held-out patients, before they joined the training. Empty if imported."""
     dice_before: Mapping[str, float]
     """Of the site without this step, on the same patients, for the structures that it knew."""
     agreement: Mapping[str, float]
     """For `star` and `pmcd`: Dice between the old and the new model's masks of older structures. It is not accuracy."""
+    unlabelled: int
+    """Further patients, whose scans it learned from without labels."""
+    improved: tuple[str, ...]
+    """The structures whose decoder it trained on."""
+    losses: tuple[tuple[float, ...], ...]
+    """For each network that it trained, the mean loss at even stages of the run."""
 
     @classmethod
     def of(cls, step: StoredStep) -> Self:
@@ -40,11 +46,14 @@ class StepSummary:
             held_out=record.held_out,
             iterations=record.iterations,
             seconds=record.seconds,
-            plan=None if step.public else record.plan,
+            plan=None if step.public else record.decoders[0].plan if record.decoders else record.plan,
             dice={} if step.imported else record.dice,
             dice_before={} if step.imported else record.dice_before,
             device=record.device,
             agreement=record.agreement,
+            unlabelled=record.unlabelled,
+            improved=tuple(n for d in record.decoders if d.sources and record.patients for n in d.taught),
+            losses=record.losses,
         )
 
 

@@ -1,61 +1,141 @@
-"""Steps that train a DeepLabv3+ decoder on the frozen encoder. They keep the moments too, which is what they share."""
+"""Steps that train DeepLabv3+ decoders on the frozen encoder. They keep the moments too, which is what they share.
 
+New structures get a new decoder. For a known one, a copy of its decoder trains on, and is then merged with the old.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
-from medcss.evaluation.validator import Validator
+from medcss.evaluation.validator import Scores
+from medcss.inference.ensemble import Ensemble
 from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer, SlicePredictor
-from medcss.methods.registry import METHODS
+from medcss.memory.statistics import Statistics
+from medcss.methods.branch import Branch
 from medcss.models.encoder import fold_norms
 from medcss.models.frozen_encoder import network_inputs
-from medcss.models.network import Network, weights_of
-from medcss.steps.cohort import Cohort
+from medcss.models.network import Network, Weights, weights_of
+from medcss.steps.assignments import Assignment, assign_decoders
+from medcss.steps.cohort import Cohort, LoadedCase
+from medcss.steps.lineage import current_decoders
+from medcss.steps.loading import load_ensemble
 from medcss.steps.models import ModelCache, pooled_structure
 from medcss.steps.moments import sum_statistics
 from medcss.steps.step import FittedStep, Step
 from medcss.steps.trainer import Trainer
+from medcss.store.schema import DecoderRecord, StepRecord
+from medcss.store.tensors import numbered
+from medcss.training.merging import GRAM_BATCHES, grams_in, input_grams, merge
+
+LEAST_SHARE = 0.12
+"""In a merge, a new cohort counts by its patients, but no less than this: corrections are chosen for being hard."""
+LEAST_SHARE_WITHOUT_GRAMS = 0.3
+"""A decoder of format 1 has no Gram matrices. The merge is then a plain mean, which needs more to take effect."""
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
-    plan, encoder = cohort.plan(), cohort.models.frozen.encoder
-    validator = Validator(plan, cohort.names, cohort.request.budget)
-    trainer = Trainer(cohort, validator)
-    sums = sum_statistics(cohort, validator, trainer.add)
-    method = trainer.fit(Network(encoder, cohort.config.model, network_inputs(plan)))
-    if not trainer.ranks.first:
+    plan, assignments = cohort.moments_plan(), assign_decoders(cohort)
+    trainers = [Trainer(cohort, a.record.plan, a.record.taught, _channels(a.record)) for a in assignments]
+
+    def visit(loaded: LoadedCase) -> None:
+        for trainer in trainers:
+            trainer.add(loaded)
+
+    if cohort.request.model_labelled:
+        for loaded in cohort.read(plan.view):
+            visit(loaded)
+        unseen, statistics, leakage = Statistics(), Statistics(), []
+    else:
+        sums = sum_statistics(cohort, plan, visit)
+        unseen, statistics = (sums.statistics(with_held_out=held_out) for held_out in (False, True))
+        leakage = sums.leakage()
+    record = partial(cohort.record, plan, cohort.models.frozen.encoder.digest, held_out_joined=True)
+    efforts = [math.sqrt(len(trainer.names)) for trainer in trainers]
+    weights: Weights = {}
+    scores: Scores = {}
+    for number, (assignment, trainer) in enumerate(zip(assignments, trainers, strict=True)):
+        own = _train(assignment, trainer, record(), unseen, share=efforts[number] / sum(efforts[number:]))
+        weights |= numbered(own, number)
+        for field, values in trainer.scores.items():
+            scores[field] = scores.get(field, {}) | values
+    if not trainers[0].ranks.first:
         return None
-    weights = weights_of(method.network, with_encoder=False)
-    leakage = (*sums.leakage(), *validator.weight_leakage(method))
-    record = cohort.record(plan, encoder.digest, iterations=trainer.iterations, leakage=leakage)
-    unseen = FittedStep(record, sums.statistics(with_held_out=False), weights)
-    return FittedStep(cohort.scored(unseen, cohort.knowing, validator), sums.statistics(with_held_out=True), weights)
+    done = record(
+        decoders=tuple(assignment.record for assignment in assignments),
+        losses=tuple(trainer.loss_curve for trainer in trainers),
+        iterations=sum(trainer.iterations for trainer in trainers),
+        leakage=(*leakage, *trainers[0].leakage),
+    )
+    return FittedStep(cohort.finished(done, scores), statistics, weights)
 
 
-def load(models: ModelCache, steps: Sequence[Step], site: Sequence[Step]) -> list[EnsembleMember]:
+def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
+    members = []
+    for current in current_decoders(steps):
+        sources = [step for step in steps if step.record.id in current.record.sources]
+        [member] = models.once(_member, [*sources, current.step], current.record)
+        members.append(member.only(current.names))
+    return members
+
+
+def _train(assignment: Assignment, trainer: Trainer, step: StepRecord, unseen: Statistics, share: float) -> Weights:
+    """One decoder's weights, with its Gram matrices. `step` and `unseen` stand in for the step while it is scored."""
+    cohort, decoder, parent = trainer.cohort, assignment.record, assignment.parent
+    models, old = cohort.models, parent.step.weights(parent.record.number) if parent else {}
+    network = _network(models, decoder, old) if parent else _untrained(models, decoder, heads=())
+
+    def current(batches: int) -> Weights:
+        new = weights_of(network, with_encoder=False)
+        if batches:
+            new |= input_grams(_network(models, decoder, new), trainer.sample(batches), models.hardware)
+        if not parent:
+            return new
+        least = LEAST_SHARE if grams_in(old) else LEAST_SHARE_WITHOUT_GRAMS
+        return merge(grams_in(new) | old, new, max(1 - parent.record.patients / decoder.patients, least))
+
+    def snapshot() -> Ensemble:
+        weights = numbered(current(GRAM_BATCHES // 4 if parent else 0), decoder.number)
+        own = step.renamed(lambda name: name if name in decoder.taught else None)
+        fitted = FittedStep(own.model_copy(update={"decoders": (decoder,)}), unseen, weights)
+        return load_ensemble(cohort.config, [*cohort.behind(decoder), fitted], models.branch())
+
+    trainer.fit(network, snapshot, again=bool(parent), share=share, resumable=decoder.number == 0)
+    return current(min(GRAM_BATCHES, 1 + trainer.iterations // 20))
+
+
+def _member(models: ModelCache, steps: Sequence[Step], decoder: DecoderRecord) -> list[EnsembleMember]:
+    """The decoder is the last step's, and the others are its sources."""
     models.require_encoder(steps)
-    steps = sorted(steps, key=lambda step: step.record.id)  # so that not even rounding depends on their order
-    return [member for step in steps for member in models.once(_member, [step])]
-
-
-def _member(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
-    [step] = steps
-    record, prototypes = step.record, step.statistics().prototypes
-    network = _network(models, step)
+    network, view = _network(models, decoder, steps[-1].weights(decoder.number)), decoder.plan.view
     fold_norms(network.decoder)
-    read = partial(METHODS[record.method].predict, models.hardware.place(network).eval())
-    predictor = SlicePredictor(record.names, read, record.plan.stride, record.plan.planes)
-    known = {s.name: pooled_structure(s.patients, [s], [prototypes[s.name]]) for s in record.structures}
-    view = record.plan.view
+    read = partial(Branch.predict, models.hardware.place(network))
+    predictor = SlicePredictor(_channels(decoder), read, decoder.plan.stride, decoder.plan.planes)
+    prototypes = list(map(models.prototypes, steps))
+    known = {
+        name: pooled_structure(name, decoder.patients, steps, [own[name] for own in prototypes if name in own])
+        for name in decoder.taught
+    }
     return [EnsembleMember(view, SliceInferer(view, models.frozen.encode, models.hardware), predictor, known)]
 
 
-def _network(models: ModelCache, step: Step) -> Network:
-    record, encoder = step.record, models.frozen.encoder
+def _channels(decoder: DecoderRecord) -> list[str]:
+    """A name for each output. That of a removed structure is one that no real structure has."""
+    return [name or f"\0{number}" for number, name in enumerate(decoder.outputs)]
+
+
+def _untrained(models: ModelCache, decoder: DecoderRecord, heads: Sequence[int]) -> Network:
+    inputs = network_inputs(decoder.plan)
+    return Network(models.frozen.encoder, decoder.model, inputs, heads, exclusive=decoder.plan.exclusive)
+
+
+def _network(models: ModelCache, decoder: DecoderRecord, weights: Weights) -> Network:
+    frozen, grams = models.frozen.encoder.state_dict(prefix="encoder."), grams_in(weights)
     with torch.random.fork_rng(devices=[]):
-        network = Network(encoder, record.model, network_inputs(record.plan), [len(record.structures)])
-    weights = {name: torch.tensor(array) for name, array in step.weights().items()}
-    network.load_state_dict(encoder.state_dict(prefix="encoder.") | weights)
-    return network
+        network = _untrained(models, decoder, [len(decoder.outputs)])
+    network.load_state_dict(
+        frozen | {name: torch.tensor(array) for name, array in weights.items() if name not in grams}
+    )
+    return models.hardware.place(network).eval()

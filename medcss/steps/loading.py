@@ -21,8 +21,8 @@ class KindModule(Protocol):
     def fit(self, cohort: "Cohort") -> FittedStep | None:
         """Learn a step. Under `torchrun`, the ranks other than the first return None."""
 
-    def load(self, models: ModelCache, steps: Sequence[Step], site: Sequence[Step]) -> list[EnsembleMember]:
-        """The members that `steps` contribute. They are those of `site` that are of this kind."""
+    def load(self, models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
+        """The members of this kind in the ensemble of a site that has these steps."""
 
 
 def module_of(kind: StepKind) -> KindModule:
@@ -36,10 +36,7 @@ def load_ensemble(config: Config, steps: Sequence[Step], models: ModelCache | No
 
 
 def _members(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
-    by_kind: dict[StepKind, list[Step]] = {}
-    for step in steps:
-        # Weights never travel, so all that an imported step can predict with is its moments.
-        kind = step.record.kind if step.has_weights or step.record.kind.trains_encoder else MOMENTS
-        by_kind.setdefault(kind, []).append(step)
-    kinds = sorted(by_kind, key=lambda kind: kind.module)
-    return [member for kind in kinds for member in module_of(kind).load(models, by_kind[kind], steps)]
+    # Weights never travel, and may be erased. A step's moments then predict in their place.
+    kinds = {step.record.kind for step in steps} | {MOMENTS for step in steps if "moments" in step.record.kind.stores}
+    ordered = sorted(kinds, key=lambda kind: kind.module)
+    return [member for kind in ordered for member in module_of(kind).load(models, steps)]

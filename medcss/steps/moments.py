@@ -4,14 +4,17 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from medcss.errors import DataError, SiteError
+from medcss.errors import ConfigError, DataError, SiteError
 from medcss.evaluation.validator import Validator
 from medcss.inference.closed_form import closed_form_predictor
-from medcss.inference.member import EnsembleMember, KnownStructure
+from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer
 from medcss.memory.statistics import Statistics
 from medcss.models.random_features import SIZE
+from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.steps.cohort import Cohort, LoadedCase
+from medcss.steps.lineage import without_decoder
+from medcss.steps.loading import load_ensemble
 from medcss.steps.models import ModelCache, finest_stride, pooled_structure
 from medcss.steps.step import FittedStep, Step
 from medcss.training.distributed import Ranks
@@ -22,24 +25,27 @@ PATIENT_WEIGHT = 0.5
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
-    validator = Validator(cohort.plan(), cohort.names, cohort.request.budget)
-    sums = sum_statistics(cohort, validator)
+    if cohort.request.unlabelled:
+        raise ConfigError('--unlabelled: a moments site trains nothing. Set method = "branch" in its config.toml.')
+    plan = cohort.moments_plan()
+    validator = Validator(plan, cohort.names)
+    sums = sum_statistics(cohort, plan, lambda loaded: loaded.show_to(validator))
     if not Ranks.current().first:
         return None
-    record = cohort.record(validator.plan, cohort.models.frozen.encoder.digest, leakage=tuple(sums.leakage()))
-    unseen = FittedStep(record, sums.statistics(with_held_out=False), {})
-    return FittedStep(cohort.scored(unseen, cohort.knowing, validator), sums.statistics(with_held_out=True), {})
+    record = cohort.record(plan, cohort.models.frozen.encoder.digest, leakage=tuple(sums.leakage()))
+    unseen = [*cohort.knowing, FittedStep(record, sums.statistics(with_held_out=False), {})]
+    cohort.request.progress("Scoring", 0)
+    scores = validator.score(lambda: load_ensemble(cohort.config, unseen, cohort.models), cohort.request.budget.left)
+    return FittedStep(cohort.finished(record, scores), sums.statistics(with_held_out=True), {})
 
 
-def sum_statistics(
-    cohort: Cohort, validator: Validator, visit: Callable[[LoadedCase], None] = lambda loaded: None
-) -> StatisticsAccumulator:
+def sum_statistics(cohort: Cohort, plan: Plan, visit: Callable[[LoadedCase], None]) -> StatisticsAccumulator:
     """Read the cohort into prototypes and moments. Raises DataError if the site has these very patients' already."""
     earlier = cohort.request.earlier
     cohort.models.require_encoder(earlier)
-    sums = StatisticsAccumulator(cohort.request.dataset, validator.plan.view, cohort.models.frozen)
-    for loaded in cohort.read(validator):
-        sums.add(loaded.case, loaded.image, loaded.labels, loaded.preprocessed, held_out=loaded.held_out)
+    sums = StatisticsAccumulator(cohort.request.dataset, plan.view, cohort.models.frozen)
+    for loaded in cohort.read(plan.view):
+        sums.add(loaded.case, loaded.image, loaded.labels, loaded.on(plan.view), held_out=loaded.held_out)
         visit(loaded)
     statistics = sums.statistics(with_held_out=True)
     for step in cohort.knowing:
@@ -52,47 +58,46 @@ def sum_statistics(
     return sums
 
 
-def load(models: ModelCache, steps: Sequence[Step], site: Sequence[Step]) -> list[EnsembleMember]:
-    """For each structure and preprocessing, the moments of all steps are pooled, also of those that have weights."""
-    models.require_encoder(steps)
-    site = sorted(site, key=lambda step: step.record.id)  # so that not even rounding depends on their order
-    own = {step.record.id for step in steps}
-    wanted = dict.fromkeys((s.record.plan.view, name) for s in site if s.record.id in own for name in s.record.names)
-    groups: dict[tuple[int, ...], list[str]] = {}
-    for view, name in wanted:
-        knowing = (n for n, step in enumerate(site) if step.record.plan.view == view and name in step.record.names)
-        groups.setdefault(tuple(knowing), []).append(name)
+def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
+    """For each structure and preprocessing, the moments of all steps are pooled, also of those that have a decoder."""
+    wanted = without_decoder(steps)
+    # Sorted, so that not even rounding depends on the order of the steps.
+    steps = sorted((step for step in steps if step.record.patients), key=lambda step: step.record.id)
+    pools: dict[tuple[Preprocessing, str], list[int]] = {}
+    for number, step in enumerate(steps):
+        for name in step.record.names:
+            pools.setdefault((step.record.plan.view, name), []).append(number)
+    groups: dict[tuple[int, ...], dict[str, float]] = {}
+    for (_, name), numbers in pools.items():
+        records = [steps[number].record for number in numbers]
+        if patients := sum(record.structure(name).patients for record in records if (record.id, name) in wanted):
+            groups.setdefault(tuple(numbers), {})[name] = PATIENT_WEIGHT * patients
     return [
         member
-        for numbers, names in groups.items()
-        for member in models.once(_solve, [site[n] for n in numbers], tuple(names), frozenset(own))
+        for numbers, weights in groups.items()
+        for member in models.once(_solve, [steps[number] for number in numbers], tuple(weights.items()))
     ]
 
 
-def _solve(
-    models: ModelCache, steps: Sequence[Step], names: tuple[str, ...], own: frozenset[str]
-) -> list[EnsembleMember]:
+def _solve(models: ModelCache, steps: Sequence[Step], weights: Sequence[tuple[str, float]]) -> list[EnsembleMember]:
+    models.require_encoder(steps)
     view, statistics, frozen = steps[0].record.plan.view, [step.statistics() for step in steps], models.frozen
-
-    def known(name: str) -> KnownStructure:
-        # A step with a decoder has its weight there.
-        patients = sum(step.record.structure(name).patients for step in steps if step.record.id in own)
-        cohorts = [step.record.structure(name) for step in steps]
-        return pooled_structure(PATIENT_WEIGHT * patients, cohorts, [part.prototypes[name] for part in statistics])
-
-    members = []
-    for together in _solved_together(statistics, names):
+    groups = []
+    for together in _solved_together(statistics, [name for name, _ in weights]):
         parts = [m.only(together) for part in statistics for m in part.moments if together[0] in m.structures]
         sizes = {len(part.targets) for part in parts}
         widths = {part.prototypes[name].width for part in statistics for name in together}
-        if len(parts) < len(steps) or len(sizes) > 1 or max(sizes) > SIZE or widths != {frozen.encoder.widths[-1]}:
+        if len(parts) < len(steps) or sizes != {SIZE} or widths != {frozen.encoder.widths[-1]}:
             raise SiteError(
                 f"the statistics of '{together[0]}' do not fit together. Remove the imported step that has them."
             )
-        predictor = closed_form_predictor(reduce(operator.add, parts), view, frozen, finest_stride(steps))
-        inferer = SliceInferer(view, frozen.encode, models.hardware)
-        members.append(EnsembleMember(view, inferer, predictor, {name: known(name) for name in together}))
-    return members
+        groups.append(reduce(operator.add, parts))
+    known = {
+        name: pooled_structure(name, weight, steps, [part.prototypes[name] for part in statistics])
+        for name, weight in weights
+    }
+    predictor = closed_form_predictor(groups, view, frozen, finest_stride(steps))
+    return [EnsembleMember(view, SliceInferer(view, frozen.encode, models.hardware), predictor, known)]
 
 
 def _solved_together(statistics: Sequence[Statistics], names: Sequence[str]) -> list[tuple[str, ...]]:

@@ -5,16 +5,19 @@ from functools import partial
 
 import torch
 
-from medcss.evaluation.validator import Validator
-from medcss.inference.member import EnsembleMember, KnownStructure
+from medcss.inference.ensemble import Ensemble
+from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer, SlicePredictor
+from medcss.memory.statistics import Statistics
 from medcss.methods.registry import METHODS
 from medcss.models.encoder import load_encoder
 from medcss.models.frozen_encoder import network_inputs
 from medcss.models.network import Network, weights_of
 from medcss.preprocessing.plan import Plan
+from medcss.preprocessing.planner import make_plan, with_finer_search
 from medcss.steps.cohort import Cohort
-from medcss.steps.models import ModelCache, finest_stride
+from medcss.steps.loading import load_ensemble
+from medcss.steps.models import ModelCache, finest_stride, pooled_structure
 from medcss.steps.step import FittedStep, Step
 from medcss.steps.trainer import Trainer
 
@@ -26,37 +29,41 @@ def fit(cohort: Cohort) -> FittedStep | None:
     else:
         encoder = load_encoder(config.model, config.weights)
         network, model, digest = Network(encoder, config.model, network_inputs(plan)), config.model, encoder.digest
-    validator = Validator(plan, cohort.names, cohort.request.budget)
-    trainer = Trainer(cohort, validator)
-    for loaded in cohort.read(validator):
+    trainer = Trainer(cohort, plan, cohort.names)
+    for loaded in cohort.read(plan.view):
         trainer.add(loaded)
-    method = trainer.fit(cohort.models.hardware.place(network).eval(), earlier)
+    record = partial(cohort.record, plan, digest, model=model, held_out_joined=True)
+
+    def snapshot() -> Ensemble:
+        step = FittedStep(record(), Statistics(), weights_of(network, with_encoder=True))
+        return load_ensemble(config, [*earlier, step], cohort.models.branch())
+
+    method = trainer.fit(cohort.models.hardware.place(network).eval(), snapshot, sources=earlier)
     if not trainer.ranks.first:
         return None
     with cohort.models.hardware.autocast():
         statistics = method.remember()
-    weights, leakage = weights_of(network, with_encoder=True), tuple(validator.weight_leakage(method))
-    record = cohort.record(plan, digest, model=model, iterations=trainer.iterations, leakage=leakage)
-    return FittedStep(cohort.scored(FittedStep(record, statistics, weights), earlier, validator), statistics, weights)
+    done = record(iterations=trainer.iterations, leakage=tuple(trainer.leakage), losses=(trainer.loss_curve,))
+    return FittedStep(cohort.finished(done, trainer.scores), statistics, weights_of(network, with_encoder=True))
 
 
-def load(models: ModelCache, steps: Sequence[Step], site: Sequence[Step]) -> list[EnsembleMember]:
+def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     return models.once(_member, steps)
 
 
 def _plan(cohort: Cohort) -> Plan:
     """The first step's, with the stride that these structures need."""
-    if not cohort.request.earlier:
-        return cohort.plan()
-    first = cohort.request.earlier[0].record.plan
-    return first.model_copy(update=cohort.plan(first.view).model_dump(include={"sparse_search", "sparse_stride"}))
+    earlier, fingerprints = cohort.request.earlier, list(cohort.fingerprints.values())
+    first = earlier[0].record.plan if earlier else None
+    own = make_plan(fingerprints, cohort.config.plan, cohort.models.hardware.device.type, first.view if first else None)
+    return with_finer_search(first, own) if first else own
 
 
 def _member(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     with torch.random.fork_rng(devices=[]):
         network = models.hardware.place(_network(steps)).eval()
     first = steps[0].record
-    known = {s.name: KnownStructure(1, s.single, s.fixed_place, None) for step in steps for s in step.record.structures}
+    known = {s.name: pooled_structure(s.name, 1, [step], ()) for step in steps for s in step.record.structures}
     read = partial(METHODS[first.method].predict, network)
     predictor = SlicePredictor(list(known), read, finest_stride(steps), first.plan.planes)
     inferer = SliceInferer(first.plan.view, lambda images, view: network.encode(images), models.hardware)

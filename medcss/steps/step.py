@@ -6,18 +6,16 @@ from typing import Protocol
 from medcss.memory.statistics import Statistics
 from medcss.models.network import Weights
 from medcss.store.schema import StepRecord
+from medcss.store.tensors import by_decoder
 
 
 class Step(Protocol):
     @property
     def record(self) -> StepRecord: ...
 
-    @property
-    def has_weights(self) -> bool: ...
-
     def statistics(self) -> Statistics: ...
 
-    def weights(self) -> Weights: ...
+    def weights(self, decoder: int = 0) -> Weights: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +25,10 @@ class FittedStep:
     record: StepRecord
     remembered: Statistics
     trained: Weights
-
-    @property
-    def has_weights(self) -> bool:
-        return bool(self.trained)
+    """Of all its decoders, named as `store.tensors.numbered` names them."""
 
     def statistics(self) -> Statistics:
         return self.remembered
 
-    def weights(self) -> Weights:
-        return self.trained
+    def weights(self, decoder: int = 0) -> Weights:
+        return by_decoder(self.trained).get(decoder, {})

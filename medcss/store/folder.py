@@ -20,6 +20,7 @@ from medcss.config import Config, load_config
 from medcss.errors import SiteError
 from medcss.io.atomic import atomic_path, make_folder, sync_folder
 from medcss.io.names import fold
+from medcss.io.style import Style, with_appearances
 from medcss.memory.statistics import Statistics
 from medcss.store.index import (
     CONFIG,
@@ -31,12 +32,21 @@ from medcss.store.index import (
     Part,
     StoredScores,
     Unlisted,
+    is_weights,
     outdated,
-    part_file,
     read_index,
+    weights_part,
 )
 from medcss.store.schema import StepRecord
-from medcss.store.tensors import decode_statistics, decode_tensors, encode_statistics, encode_tensors, reason, sha256
+from medcss.store.tensors import (
+    by_decoder,
+    decode_statistics,
+    decode_tensors,
+    encode_statistics,
+    encode_tensors,
+    reason,
+    sha256,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +75,17 @@ class StoredStep:
         return self.stored.public
 
     @property
-    def has_weights(self) -> bool:
-        return "weights" in self.stored.hashes
+    def has_statistics(self) -> bool:
+        """A step that learned from unlabelled scans alone has none."""
+        return "statistics" in self.stored.hashes
 
     def statistics(self) -> Statistics:
-        return decode_statistics(self.read("noisy" if self.public else "statistics"))
+        part = "noisy" if self.public else "statistics"
+        return decode_statistics(self.read(part)) if part in self.stored.hashes else Statistics()
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return decode_tensors(self.read("weights"))[0] if self.has_weights else {}
+    def weights(self, decoder: int = 0) -> dict[str, np.ndarray]:
+        part = weights_part(decoder)
+        return decode_tensors(self.read(part))[0] if part in self.stored.hashes else {}
 
     def is_whole(self, part: Part) -> bool:
         try:
@@ -81,11 +94,11 @@ class StoredStep:
             return False
 
     def read(self, part: Part) -> bytes:
-        file = self.site / part_file(self.number, part)
+        file = self.site / self.stored.file(part)
         if file.is_file() and sha256(data := file.read_bytes()) == self.stored.hashes[part]:
             return data
         fault = "damaged, since it does not match its hash" if file.exists() else "missing"
-        source = "a backup" if part == "weights" else "a backup or by importing a bundle that holds it"
+        source = "a backup" if is_weights(part) else "a backup or by importing a bundle that holds it"
         raise SiteError(f"{file}: {fault}. Restore it from {source}, or remove step {self.number}.")
 
 
@@ -146,6 +159,18 @@ class Store:
         return {spelling[value]: value for value in sorted(spelling)}
 
     @property
+    def styles(self) -> dict[str, Style]:
+        """The config's, with the colours and ROI types that the structures were drawn with."""
+        structures = [structure for step in self.usable_steps for structure in step.record.structures]
+        return with_appearances(self.config.structures, {s.name: s.appearance for s in structures if s.appearance})
+
+    @property
+    def channel_sets(self) -> list[tuple[str, ...]]:
+        """For each step, the names of the channels that it reads or, if they have none, its modality alone."""
+        views = (step.record.plan.view for step in self.usable_steps)
+        return list(dict.fromkeys(view.channel_names or (view.modality,) for view in views))
+
+    @property
     def evaluation(self) -> StoredScores | None:
         return self.index.evaluation
 
@@ -166,18 +191,21 @@ class Store:
         finally:
             self._lock.release()
 
-    def add_step(self, record: StepRecord, statistics: Statistics, weights: dict[str, np.ndarray] | None) -> StoredStep:
-        parts: dict[Part, bytes] = {"statistics": encode_statistics(statistics)}
-        try:
-            decode_statistics(parts["statistics"])
-        except ValueError as error:
-            raise SiteError(f"{self.path}: the step was not stored, since {error}. Add it again.") from None
-        if weights:
-            parts["weights"] = encode_tensors(weights)
+    def add_step(
+        self, record: StepRecord, statistics: Statistics, weights: Mapping[str, np.ndarray] | None
+    ) -> StoredStep:
+        """`weights` are all of the step's, named as `tensors.numbered` names them."""
+        parts = {weights_part(number): encode_tensors(own) for number, own in by_decoder(weights or {}).items()}
+        if record.patients:
+            parts = {"statistics": encode_statistics(statistics)} | parts
+            try:
+                decode_statistics(parts["statistics"])
+            except ValueError as error:
+                raise SiteError(f"{self.path}: the step was not stored, since {error}. Add it again.") from None
         with self.writing():
             index = self.index.with_step(record, parts)
             step = index.steps[-1]
-            files = {part_file(step.number, part): data for part, data in parts.items()}
+            files = {step.file(part): data for part, data in parts.items()}
             self.commit(index.logged("add", [index.mention(step)]), files)
         return self.steps[-1]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -14,28 +14,33 @@ from medcss.io.names import fold, listed
 from medcss.records import Record, explain
 from medcss.store.ledger import Action, Digest, LedgerEntry, Mention, Transfer, digest_of, extended, head
 from medcss.store.privacy_budget import PrivacyBudget
-from medcss.store.schema import Fraction, StepRecord
+from medcss.store.schema import DecoderRecord, Fraction, StepRecord
 from medcss.store.tensors import sha256
 from medcss.store.vocabulary import is_anatomy
 
-FORMAT = 1
+FORMAT = 2
 INDEX, CONFIG, POLICY, LOCK, STEPS = "site.json", "config.toml", "policy.toml", ".lock", "steps"
 CHECKPOINT = "checkpoint.safetensors"
 MAX_INDEX_BYTES = 64 << 20
 RESTORE = (
     f"Move the site's folder aside, and restore all of it from one backup. A {INDEX} alone will do only if it was"
-    " saved after the site's last add, import, export or remove."
+    " saved after the site's last add, import, export, rename or remove."
 )
 ERASED = "erased_"
 """Starts what stands in the place of an erased name. No folded name has an underscore."""
 
-Part = Literal["statistics", "weights", "noisy"]
-STEP_FILE = re.compile(rf"{STEPS}/(\d+)-(statistics|weights|noisy)\.safetensors")
+Part = Annotated[str, Field(pattern=r"^(statistics|noisy|weights([1-9]\d{0,2})?)$")]
+"""What a step's file holds. Further decoders are `weights1`, `weights2` and so on."""
+STEP_FILE = re.compile(rf"{STEPS}/(\d+)(?:\.(\d+))?-(statistics|noisy|weights\d*)\.safetensors")
 DRAFT = re.compile(rf"({STEPS}/)?\.[0-9a-f]{{16}}\.(part|next)")
 
 
-def part_file(number: int, part: Part) -> str:
-    return f"{STEPS}/{number}-{part}.safetensors"
+def weights_part(decoder: int) -> Part:
+    return f"weights{decoder or ''}"
+
+
+def is_weights(part: Part) -> bool:
+    return part.startswith("weights")
 
 
 class IndexedStep(Record):
@@ -45,11 +50,23 @@ class IndexedStep(Record):
     hashes: dict[Part, Digest]
     budget: PrivacyBudget | None = None
     """Of the noisy prototypes: those drawn here for public bundles, or those imported from one."""
+    revision: NonNegativeInt = 0
+    """How often its statistics were rewritten, to rename or remove a structure. Each time they get a new file."""
 
     @property
     def public(self) -> bool:
         """Whether it came in a public bundle: noisy prototypes only, which cannot segment."""
-        return "statistics" not in self.hashes
+        return set(self.hashes) == {"noisy"}
+
+    def file(self, part: Part) -> str:
+        revision = f".{self.revision}" if self.revision and not is_weights(part) else ""
+        return f"{STEPS}/{self.number}{revision}-{part}.safetensors"
+
+    def with_record(self, record: StepRecord) -> Self:
+        """Without the weights of the decoders that `record` no longer has."""
+        lost = {d.number for d in self.record.decoders} - {d.number for d in record.decoders}
+        hashes = {part: digest for part, digest in self.hashes.items() if part not in map(weights_part, lost)}
+        return self.model_copy(update={"record": record, "hashes": hashes})
 
 
 class StoredScores(Record):
@@ -69,7 +86,7 @@ class Index(Record):
     @property
     def files(self) -> dict[str, str]:
         """The hash of each step file."""
-        return {part_file(step.number, part): digest for step in self.steps for part, digest in step.hashes.items()}
+        return {step.file(part): digest for step in self.steps for part, digest in step.hashes.items()}
 
     @property
     def unused_names(self) -> set[str]:
@@ -82,10 +99,12 @@ class Index(Record):
         """The file in which the index that follows this one waits, while its step files are written."""
         return f".{digest_of([self.next_step, head(self.ledger)])[:16]}.next"
 
-    def sources(self, step: IndexedStep) -> list[IndexedStep]:
-        """The steps whose patients are behind `step`, itself included."""
+    def sources(self, step: IndexedStep, part: Part = "statistics") -> list[IndexedStep]:
+        """The steps whose patients are behind one of a step's files, the step itself last."""
         if not step.record.kind.trains_encoder:
-            return [step]
+            decoders = [decoder for decoder in step.record.decoders if weights_part(decoder.number) == part]
+            ids = {source for decoder in decoders for source in decoder.sources}
+            return [*(earlier for earlier in self.steps if earlier.record.id in ids), step]
         return [earlier for earlier in self.steps if earlier.number <= step.number]
 
     def mention(self, step: IndexedStep, *, noisy: bool = False) -> Mention:
@@ -107,14 +126,13 @@ class Index(Record):
         names = tuple(dict.fromkeys([*(returning.get(name, name) for name in self.names), *learned]))
         return self.model_copy(update={"steps": (*self.steps, step), "next_step": step.number + 1, "names": names})
 
-    def with_noise(self, number: int, noisy: bytes, budget: PrivacyBudget) -> Self:
-        steps = tuple(
-            step.model_copy(update={"hashes": step.hashes | {"noisy": sha256(noisy)}, "budget": budget})
-            if step.number == number
-            else step
-            for step in self.steps
-        )
-        return self.model_copy(update={"steps": steps})
+    def with_changed(self, *changed: IndexedStep) -> Self:
+        by_number = {step.number: step for step in changed}
+        return self.model_copy(update={"steps": tuple(by_number.get(step.number, step) for step in self.steps)})
+
+    def with_noise(self, step: IndexedStep, noisy: bytes, budget: PrivacyBudget) -> Self:
+        hashes = step.hashes | {"noisy": sha256(noisy)}
+        return self.with_changed(step.model_copy(update={"hashes": hashes, "budget": budget}))
 
     def with_scores(self, dice: Mapping[int, dict[str, float]], patients: int) -> Self:
         return self.model_copy(
@@ -122,11 +140,34 @@ class Index(Record):
         )
 
     def without(self, numbers: Collection[int]) -> Self:
-        """With the steps' removal logged, and without the scores that were measured with them present."""
-        index = self.logged("remove", [self.mention(step) for step in self.steps if step.number in numbers])
+        """Without these steps, and without the weights and scores that derive from them. It logs what it erases."""
+        gone = [step for step in self.steps if step.number in numbers]
+        ids, names = {step.record.id for step in gone}, {name for step in gone for name in step.record.names}
+        kept, stripped = [], []
+        for step in (step for step in self.steps if step.number not in numbers):
+            record = step.record
+            decoders = tuple(decoder for decoder in record.decoders if ids.isdisjoint(decoder.sources))
+            if step.number > min(numbers) and not step.imported:
+                record = record.without_scores(names.union(*(d.taught for d in record.decoders if d not in decoders)))
+            later = step.with_record(record.with_decoders(decoders))
+            if later.hashes:
+                kept.append(later)
+                stripped += [step] if later.hashes != step.hashes else []
+            else:
+                gone.append(step)
+        index = self.logged("remove", list(map(self.mention, gone)))
+        if stripped:
+            index = index.logged("erase weights", list(map(self.mention, stripped)))
         if scores := self.evaluation:
             index = index.with_scores({n: row for n, row in scores.dice.items() if n < min(numbers)}, scores.patients)
-        return index.model_copy(update={"steps": tuple(step for step in self.steps if step.number not in numbers)})
+        return index.model_copy(update={"steps": tuple(kept)})
+
+    def with_name(self, old: str, new: str) -> Self:
+        """The folded name `new` takes the output value of `old`. A value that it had before stays taken."""
+        names = [f"{ERASED}{n}" if name in (new, _fingerprint(new)) else name for n, name in enumerate(self.names, 1)]
+        if old in self.names:
+            names[self.names.index(old)] = new
+        return self.model_copy(update={"names": tuple(names)})
 
     def without_unused_names(self, configured: Collection[str]) -> Self:
         """Each name that neither a step nor the config has gives way to a placeholder, which keeps its value taken.
@@ -171,15 +212,20 @@ class Unlisted(NamedTuple):
         unfinished: Collection[str] = ()
         with suppress(FileNotFoundError, SiteError):
             unfinished = _parse(site / index.draft)[0].files
-        present = {step.number for step in index.steps}
+        present = {step.number: step for step in index.steps}
         leftovers, newer = [], []
         for match in filter(None, map(STEP_FILE.fullmatch, names)):
             name, number = match[0], int(match[1])
-            if name in unfinished or (number < index.next_step and number not in present):
+            if name in unfinished or (number < index.next_step and _is_erased(present.get(number), match)):
                 leftovers.append(name)
             else:
                 newer.append(name)
         return cls([*leftovers, *filter(DRAFT.fullmatch, names)], newer)
+
+
+def _is_erased(step: IndexedStep | None, unlisted: re.Match[str]) -> bool:
+    """A step never gains weights, and never goes back to an earlier revision."""
+    return step is None or is_weights(unlisted[3]) or int(unlisted[2] or 0) < step.revision
 
 
 def outdated(site: Path, newer: Sequence[str]) -> str:
@@ -190,8 +236,9 @@ def outdated(site: Path, newer: Sequence[str]) -> str:
     )
 
 
-def _sealed(content: Any) -> str:
-    return json.dumps({"format": FORMAT, "sha256": digest_of(content), "site": content}, indent=1) + "\n"
+def _sealed(content: Any, format: int = FORMAT) -> str:
+    digest = digest_of(content if format == 1 else [format, content])
+    return json.dumps({"format": format, "sha256": digest, "site": content}, indent=1) + "\n"
 
 
 def inspect_index(site: Path) -> tuple[Index, bool]:
@@ -215,11 +262,29 @@ def _parse(file: Path) -> tuple[Index, bool]:
                 f"{file}: the site has format {document['format']}, and this medcss reads format {FORMAT}. "
                 "Upgrade medcss."
             )
-        return Index.model_validate(document["site"]), text == _sealed(document["site"])
+        index = Index.model_validate(document["site"])
+        return _from_format_1(index) if document["format"] == 1 else index, text == _sealed(
+            document["site"], document["format"]
+        )
     except ValidationError as error:
         raise SiteError(f"{file}: damaged ({explain(error)}). {RESTORE}") from None
     except (ValueError, TypeError, KeyError, RecursionError):
         raise SiteError(f"{file}: damaged (not the JSON that medcss writes). {RESTORE}") from None
+
+
+def _from_format_1(index: Index) -> Index:
+    """There, a step's one decoder had no record: it had the step's plan and structures, and trained from nothing."""
+    steps = []
+    for step in index.steps:
+        record = step.record
+        if "weights" in step.hashes and not record.kind.trains_encoder:
+            names = record.names
+            decoder = DecoderRecord(
+                number=0, plan=record.plan, model=record.model, outputs=names, taught=names, patients=record.patients
+            )
+            record = record.model_copy(update={"decoders": (decoder,)})
+        steps.append(step.with_record(record))
+    return index.model_copy(update={"steps": tuple(steps)})
 
 
 def read_index(site: Path) -> Index:

@@ -10,11 +10,11 @@ from pydantic import AwareDatetime, Field, NonNegativeInt, PositiveInt
 from medcss.records import Record
 from medcss.store.privacy_budget import PrivacyBudget
 from medcss.store.public_keys import PublicKey
+from medcss.store.schema import StepId
 from medcss.store.tensors import sha256
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-StepId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Action = Literal["add", "import", "restore", "export", "remove"]
+Action = Literal["add", "import", "restore", "export", "remove", "erase weights", "remove structure", "rename"]
 
 START = "0" * 64
 

@@ -1,10 +1,12 @@
 """Every field that a step may store. Nothing here describes a single patient."""
 
-from typing import Annotated
+from collections.abc import Callable, Collection
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from medcss.config import Architecture
+from medcss.io.style import Appearance
 from medcss.kinds import Learned, StepKind, kind_of
 from medcss.preprocessing.plan import Plan
 from medcss.records import Record
@@ -14,14 +16,43 @@ MAX_NAME_LENGTH = 128
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
+StepId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Rename = Callable[[str], str | None]
+"""From a structure's name to its new one, or to None if it is removed."""
+
+
 class Structure(Record):
     name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
-    patients: PositiveInt
+    patients: NonNegativeInt
     """Patients in whom it was labelled, on the body."""
     single: bool
     """Whether it was one connected piece in nearly every scan."""
     fixed_place: bool | None = None
     """Whether it lay in the same place in every patient, unlike a lesion. None if that is not known."""
+    log_volume: tuple[float, NonNegativeFloat] | None = None
+    """The mean and the standard deviation of ln(ml), to one decimal. None with too few scans."""
+    appearance: Appearance | None = None
+
+
+class DecoderRecord(Record):
+    """One trained decoder. Neither it nor this record ever leaves the site."""
+
+    number: int = Field(ge=0, lt=1000)
+    """Within its step. It names the file of weights."""
+    plan: Plan
+    model: Architecture
+    outputs: tuple[str | None, ...]
+    """The structure of each output channel. None once that structure is removed."""
+    taught: tuple[str, ...]
+    """The outputs that this step had labels for, and that this decoder predicts."""
+    sources: tuple[StepId, ...] = ()
+    """The other steps that the weights derive from. It takes their place in predicting what it was `taught`."""
+    patients: PositiveInt
+    """All that it has learned from, in this step and in its sources."""
+
+    def renamed(self, rename: Rename) -> Self:
+        outputs = tuple(name and rename(name) for name in self.outputs)
+        return self.model_copy(update={"outputs": outputs, "taught": tuple(filter(None, map(rename, self.taught)))})
 
 
 class Leakage(Record):
@@ -36,18 +67,24 @@ class Leakage(Record):
 
 
 class StepRecord(Record):
-    id: str = Field(pattern=r"^[0-9a-f]{32}$")
+    id: StepId
     """Random, and the same at every site that imports the step."""
     method: str = Field(pattern=r"^[a-z][a-z_-]{0,23}$")
     structures: tuple[Structure, ...]
     plan: Plan
+    """That of its statistics, or of the one network of a `star` or `pmcd` site."""
     model: Architecture
+    decoders: tuple[DecoderRecord, ...] = ()
     encoder_hash: str = Field(pattern=r"^[0-9a-f]{64}$")
     """SHA-256 of the public encoder's weights, before any training."""
-    patients: PositiveInt
-    """All patients of the cohort. With `branch` and `moments`, the held-out ones join the statistics last."""
+    patients: NonNegativeInt
+    """All labelled patients of the cohort."""
     held_out: NonNegativeInt
-    """Patients on whom no weight was trained."""
+    """Those of them on whom the step was scored, before it had learned from them."""
+    held_out_joined: bool = False
+    """Whether they then joined the training. They always join the statistics of `branch` and `moments`."""
+    unlabelled: NonNegativeInt = 0
+    """Further patients, whose scans trained the weights without labels."""
     scan_bytes: NonNegativeInt
     """What keeping the cohort's files would take, rounded to two digits."""
     seed: NonNegativeInt
@@ -61,6 +98,8 @@ class StepRecord(Record):
     agreement: dict[str, Fraction] = Field(default_factory=dict)
     """Dice between the old and the new model's masks of each older structure. It is not accuracy."""
     leakage: tuple[Leakage, ...] = ()
+    losses: tuple[tuple[float, ...], ...] = ()
+    """For each network that it trained, the mean loss at even stages of the run."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,14 +111,61 @@ class StepRecord(Record):
     @property
     def free_text(self) -> tuple[str, ...]:
         """Every string in the record that a user chose."""
-        return *self.names, *self.dice, *self.dice_before, *self.agreement
+        outputs = [name for decoder in self.decoders for name in (*decoder.outputs, *decoder.taught) if name]
+        return *self.names, *outputs, *self.dice, *self.dice_before, *self.agreement
 
     @property
     def kind(self) -> StepKind:
         return kind_of(self.method)
 
+    def renamed(self, rename: Rename) -> Self:
+        """With other names for its structures, and without those that `rename` removes."""
+        changes: dict[str, object] = {
+            field: {new: score for name, score in getattr(self, field).items() if (new := rename(name))}
+            for field in ("dice", "dice_before", "agreement")
+        }
+        named = ((structure, rename(structure.name)) for structure in self.structures)
+        changes["structures"] = tuple(structure.model_copy(update={"name": new}) for structure, new in named if new)
+        decoders = (decoder.renamed(rename) for decoder in self.decoders)
+        changes["decoders"] = tuple(decoder for decoder in decoders if decoder.taught)
+        return self.model_copy(update=changes)
+
+    def with_decoders(self, decoders: tuple[DecoderRecord, ...]) -> Self:
+        """Without what was measured of the others. With no labelled patient, it knows only what they predict."""
+        if decoders == self.decoders:
+            return self
+        taught = {name for decoder in decoders for name in decoder.taught}
+        changes = {
+            "decoders": decoders,
+            "losses": (),
+            "structures": tuple(s for s in self.structures if s.patients or s.name in taught),
+            "leakage": tuple(found for found in self.leakage if found.target != "weights"),
+            "unlabelled": self.unlabelled if decoders else 0,
+        }
+        return self.model_copy(update=changes)
+
+    def without_scores(self, names: Collection[str]) -> Self:
+        def kept(scores: dict[str, float]) -> dict[str, float]:
+            return {name: score for name, score in scores.items() if name not in names}
+
+        return self.model_copy(update={"dice": kept(self.dice), "dice_before": kept(self.dice_before)})
+
+    def for_bundle(self) -> Self:
+        """Without what describes the weights, which stay behind, or depends on the site's other steps."""
+        if self.kind.trains_encoder:  # Its bundle serves only the site that has the weights.
+            return self
+        leakage = tuple(found for found in self.leakage if found.target != "weights")
+        return self.without_scores(self.names).model_copy(
+            update={"decoders": (), "losses": (), "unlabelled": 0, "leakage": leakage}
+        )
+
+    @property
+    def untrained(self) -> int:
+        """The labelled patients on whom no weight was trained."""
+        return 0 if self.held_out_joined else self.held_out
+
     @property
     def smallest_cohort(self) -> int:
         """The fewest patients behind any of the step's own statistics."""
-        unused = self.held_out if self.kind.trains_encoder else 0
+        unused = self.untrained if self.kind.trains_encoder else 0
         return max(1, min([self.patients, *(structure.patients for structure in self.structures)]) - unused)

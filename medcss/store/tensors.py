@@ -54,6 +54,20 @@ def decode_tensors(data: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     return {name: tensors[name] for name in sorted(tensors)}, metadata  # safetensors' order varies from run to run
 
 
+def numbered(weights: Mapping[str, np.ndarray], decoder: int) -> dict[str, np.ndarray]:
+    """One decoder's weights, under names that no other decoder of its step has."""
+    return {f"{decoder}:{name}" if decoder else name: array for name, array in weights.items()}
+
+
+def by_decoder(weights: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
+    """The inverse of `numbered`."""
+    decoders: dict[int, dict[str, np.ndarray]] = {}
+    for key, array in weights.items():
+        decoder, _, name = key.rpartition(":")
+        decoders.setdefault(int(decoder or 0), {})[name] = array
+    return decoders
+
+
 def encode_statistics(statistics: Statistics) -> bytes:
     tensors = {"background": np.array(statistics.background, np.float64)}
     for number, prototype in enumerate(statistics.prototypes.values()):

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,6 +37,10 @@ class Checkpoint:
     @property
     def due(self) -> bool:
         return time.monotonic() - self._saved >= EVERY_SECONDS
+
+    def stop(self) -> None:
+        """Keep the file as it is from now on."""
+        self._saved = math.inf
 
     def save(self, method: Method, optimiser: torch.optim.Optimizer, iteration: int, spent: float) -> None:
         state = {f"method.{name}": getattr(method, name) for name in method.checkpointed if hasattr(method, name)}

@@ -6,16 +6,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from medcss.config import NamedTransform
 from medcss.io.ahead import read_ahead
 from medcss.methods.batch import Batch, sent
 from medcss.preprocessing.case import PreprocessedCase, input_channels
 from medcss.preprocessing.plan import Plan
-from medcss.training.cache import CaseCache
+from medcss.training.cache import Mixture
 from medcss.training.patches import PatchSampler
 from medcss.training.transforms import augmentation
 
 SWAP_EVERY = 50
 """In a cohort that does not fit in memory, one scan makes way for the next after this many batches."""
+INTERPOLATED = 0.5
+"""What a label that was interpolated between drawn slices counts for in the loss."""
 CUTTERS = 4
 """Threads that cut windows while a GPU trains."""
 
@@ -25,12 +28,18 @@ Draw = tuple[int, Sequence[PreprocessedCase]]
 
 class BatchLoader:
     def __init__(
-        self, cohort: CaseCache, names: Sequence[str], plan: Plan, *, seed: Sequence[int], device: torch.device
+        self,
+        cohort: Mixture,
+        names: Sequence[str],
+        plan: Plan,
+        *,
+        seed: Sequence[int],
+        device: torch.device,
+        transforms: Sequence[NamedTransform] = (),
     ) -> None:
         self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
         self.inputs, self.on_gpu = input_channels(plan.view), device.type == "cuda"
-        absolute = len(plan.view.hounsfield) == plan.view.channels
-        self.augment = augmentation(plan.patch, self.inputs, plan.view.channels, absolute=absolute)
+        self.augment = augmentation(plan, transforms)
 
     def batches(self, start: int = 0) -> Iterator[Batch]:
         """From the `start`th on. Each has a seed of its own, so the ones before need not be drawn."""
@@ -42,7 +51,12 @@ class BatchLoader:
             layers = [self.inputs, len(self.names), 1, self.cohort.sparse * len(self.names)]
             images, targets, ignored, skipped = patches.split(layers, dim=1)
             drawn = sent(annotated, self.device)[:, :, None, None]
-            yield Batch(images, targets, drawn * (1 - skipped) if self.cohort.sparse else drawn, 1 - ignored)
+            yield Batch(
+                images,
+                targets,
+                drawn * (1 - (1 - INTERPOLATED) * skipped) if self.cohort.sparse else drawn,
+                1 - ignored,
+            )
 
     def _draws(self, start: int) -> Iterator[Draw]:
         for number in itertools.count():
@@ -55,5 +69,5 @@ class BatchLoader:
         """The seed of the batch's augmentation, and its windows."""
         number, scans = draw
         random = np.random.default_rng([*self.seed, number])
-        cutter = PatchSampler(scans, self.names, self.plan, random, self.cohort.sparse)
-        return int(random.integers(1 << 31)), *cutter.cut(pinned=self.on_gpu)
+        sampler = PatchSampler(scans, self.names, self.plan, random, self.cohort.sparse)
+        return int(random.integers(1 << 31)), *sampler.cut(pinned=self.on_gpu)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,11 +27,38 @@ class Duration:
     iterations: int | None = None
     deadline: float = 0.0
 
-    def spent(self, iterations: int, started: float, before: float = 0) -> float:
+
+@dataclass(frozen=True)
+class Milestone:
+    """Something to do once a share of the training is over. Under a deadline, `seconds` are kept back for it."""
+
+    share: float
+    action: Callable[[], None]
+    seconds: float = 0.0
+
+
+class Clock:
+    """The share of a duration that is spent. It stands still at each milestone."""
+
+    def __init__(self, duration: Duration, milestones: Sequence[Milestone], before: float) -> None:
         """`before` is the share that an interrupted run had spent."""
-        if self.iterations is not None:
-            return iterations / self.iterations
-        return before + (time.monotonic() - started) / max(self.deadline - started, 1e-9)
+        self.duration, self.pending = duration, sorted(milestones, key=lambda milestone: milestone.share)
+        self._restart(before, rest=1)
+
+    def spent(self, iterations: int) -> float:
+        if self.duration.iterations is not None:
+            return iterations / self.duration.iterations
+        return self._before + (time.monotonic() - self._started) * self._pace
+
+    def pass_milestones(self, spent: float) -> None:
+        while self.pending and self.pending[0].share <= spent:
+            self.pending.pop(0).action()
+            self._restart(spent, rest=1 - spent)
+
+    def _restart(self, before: float, rest: float) -> None:
+        self._before, self._started = before, time.monotonic()
+        left = self.duration.deadline - self._started - sum(milestone.seconds for milestone in self.pending)
+        self._pace = rest / max(left, 1e-9)
 
 
 def prepare(method: Method) -> Method:
@@ -50,12 +77,14 @@ def train(
     duration: Duration,
     report: Callable[[float], None],
     checkpoint: Checkpoint | None = None,
+    milestones: Sequence[Milestone] = (),
+    log_loss: Callable[[float], None] = lambda loss: None,
 ) -> int:
     """Train for the duration, reporting the share that is spent. Returns the number of iterations.
 
     An iteration is one update, from `training.accumulate` batches of each rank. All ranks start from the first one's
     weights, go by its clock, and end with its BatchNorm statistics. With a `checkpoint`, `batches` must start at its
-    iteration.
+    iteration. `log_loss` gets the mean loss of every few iterations.
     """
     training, hardware, ranks = method.config.training, method.task.hardware, Ranks.current()
     ranks.follow_first(method.network.state_dict().values())
@@ -64,7 +93,7 @@ def train(
     first, before = (checkpoint.iteration, checkpoint.spent) if checkpoint else (0, 0.0)
     if checkpoint:
         checkpoint.restore(method, optimiser)
-    stream, started = iter(batches), time.monotonic()
+    stream, clock = iter(batches), Clock(duration, milestones, before)
     total = torch.zeros((), device=hardware.device)
 
     def update(first_batch: Batch) -> None:
@@ -79,15 +108,18 @@ def train(
 
     with launcher(update, method, duration.iterations) as launch:
         for iteration in itertools.count(first):
-            if (spent := ranks.broadcast(duration.spent(iteration, started, before))) >= 1:
+            clock.pass_milestones(spent := ranks.broadcast(clock.spent(iteration)))
+            if spent >= 1:
                 break
             if checkpoint and ranks.first and checkpoint.due and total.isfinite():
                 checkpoint.save(method, optimiser, iteration, spent)
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                 group["lr"].fill_(peak * schedule(spent, training.warmup, training.warmup_start))
             launch(next(stream))
-            if iteration % CHECK_EVERY == 0:
-                _require_finite(ranks.sum(total.clone()))
+            if (iteration + 1 - first) % CHECK_EVERY == 0:
+                _require_finite(ranks.sum(total))
+                log_loss(float(total) / CHECK_EVERY / ranks.size)
+                total.zero_()
             report(spent)
     _require_finite(ranks.sum(total), *method.network.parameters())
     ranks.follow_first(method.network.buffers())

@@ -1,48 +1,98 @@
-"""One pass over a scan, for its share of the moments."""
+"""One pass over a case, for its share of the moments."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from medcss.inference.windows import chunks, narrowed, window_of
-from medcss.memory.moments import Moments
+from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.models.random_features import LEVELS, SIZE, gram, on_cells
 from medcss.preprocessing.case import LEAST_KNOWN, PreprocessedCase
+from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Preprocessing
 from medcss.training.points import sample_points, surroundings
 
+ROWS_AT_ONCE = 16384
+"""It bounds the memory, and keeps the sums of products within 32 bits."""
+PROBES = 64
+
+Rows = tuple[torch.Tensor, torch.Tensor]
+"""LEVELS·φ and y, for some samples."""
+
+
+@dataclass(frozen=True, eq=False)
+class CaseMoments:
+    moments: Moments
+    probes: np.ndarray
+    """φ of a few of its samples, for the membership test. They never leave memory."""
+
 
 @torch.no_grad()
-def scan_moments(scan: PreprocessedCase, names: Sequence[str], view: Preprocessing, frozen: FrozenEncoder) -> Moments:
-    """They depend on the scan alone, so merging cohorts equals pooling their patients."""
-    features, device = frozen.random_features(view), frozen.hardware.device
-    points = sample_points(scan, names, view)
-    patches = [p for name in names for p in (scan.targets[name], surroundings(scan.targets[name], scan, view))]
-    skipped = [scan.skipped.get(name) for name in names]
-    # The structures share their samples, so a slice that any of them was drawn on counts for all.
-    undrawn = [patch for patch in skipped if patch] if all(skipped) else []
-    scan = replace(scan, targets={str(column): patch for column, patch in enumerate([*patches, *undrawn])})
-    levels, targets = [], []
-    for slices in chunks(np.unique(points[:, 0]).tolist(), scan.shape[1:], view.zoom):
-        if not (body := window_of(scan, slices, view.zoom)):
+def case_moments(
+    case: PreprocessedCase, names: Sequence[str], view: Preprocessing, frozen: FrozenEncoder
+) -> CaseMoments:
+    """They depend on the case alone, so merging cohorts equals pooling their patients."""
+    total, probes = None, []
+    nothing = torch.zeros(1, SIZE), torch.zeros(1, TARGETS * len(names))
+    for phi, y in _batched(_samples(case, names, view, frozen), nothing):
+        sums = Moments.of(names, gram(phi).cpu().numpy(), (y.T @ phi.float()).T.cpu().numpy())
+        part = Moments(sums.structures, sums.gram.astype(np.float32) / LEVELS**2, sums.targets / LEVELS)
+        total = total + part if total else part
+        probes.append(phi[:: max(len(phi) // PROBES, 1)].float().cpu().numpy() / LEVELS)
+    assert total
+    rows = np.concatenate(probes)
+    return CaseMoments(total, rows[:: max(len(rows) // PROBES, 1)])
+
+
+def _samples(
+    case: PreprocessedCase, names: Sequence[str], view: Preprocessing, frozen: FrozenEncoder
+) -> Iterator[Rows]:
+    features, device, cell = frozen.random_features(view), frozen.hardware.device, 2 // view.zoom
+    points = sample_points(case, names, view)
+    targets = [part for name in names for part in (case.targets[name], surroundings(case.targets[name], case, view))]
+    for slices in chunks(np.unique(points[:, 0]).tolist(), case.shape[1:], view.zoom):
+        if not (body := window_of(case, slices, view.zoom)):
             continue
         here = points[np.isin(points[:, 0], slices)]
         window = narrowed(body, here[:, 1:], frozen.encoder.reach_cells, view.zoom)
-        images = scan.inputs(slices, window).to(device)
+        images = case.inputs(slices, window).to(device)
         maps = features.maps(on_cells(images, view), frozen.encode(images, view))
-        labels = on_cells(torch.stack([scan.labels([*scan.targets], index, window) for index in slices]), view)
-        local = here - [0, window[0].start, window[1].start]
-        local = np.column_stack([np.searchsorted(slices, local[:, 0]), local[:, 1:] * view.zoom // 2])
-        cells = torch.from_numpy(local[((local >= 0) & (local < labels[:, 0].shape)).all(1)])
-        values = labels.movedim(1, -1)[*cells.T]
-        unknown = values[:, -1].maximum(values[:, len(patches) : -1].amin(1)) if undrawn else values[:, -1]
-        if (valid := unknown < 1 - LEAST_KNOWN).any():
-            levels.append(features.at(maps, cells[valid].to(device)))
-            targets.append(values[valid, : len(patches)].to(device))
-    phi = torch.cat(levels) if levels else torch.zeros(1, SIZE, device=device)
-    y = torch.cat(targets) if targets else torch.zeros(1, len(patches), device=device)
-    sums = Moments.of(names, gram(phi).cpu().numpy(), (y.T @ phi.float()).T.cpu().numpy())
-    return Moments(sums.structures, sums.gram.astype(np.float32) / LEVELS**2, sums.targets / LEVELS)
+        origin = np.array([0, window[0].start, window[1].start])
+        cells = np.column_stack([np.searchsorted(slices, here[:, 0]), (here - origin)[:, 1:] // cell])
+        corners = np.column_stack([here[:, 0], cell * cells[:, 1:] + origin[1:]])
+        # The structures share their samples, so a slice that any of them was drawn on counts for all.
+        undrawn = np.min([_cell_means(case.skipped.get(name), corners, cell) for name in names], axis=0)
+        unknown = np.maximum(undrawn, _cell_means(case.ignored, corners, cell))
+        if (valid := ((cells >= 0) & (cells < maps.shape)).all(1) & (unknown < 1 - LEAST_KNOWN)).any():
+            y = np.column_stack([_cell_means(target, corners[valid], cell) for target in targets])
+            yield features.at(maps, torch.from_numpy(cells[valid]).to(device)), torch.from_numpy(y).to(device)
+
+
+def _cell_means(array: CroppedArray | None, corners: np.ndarray, side: int) -> np.ndarray:
+    """Over the squares of pixels whose first corners are the (cell, 3) indices."""
+    sums = np.zeros(len(corners), np.float32)
+    if array is not None and array.values.numel():
+        for row, column in np.ndindex(side, side):
+            local = corners + np.subtract([0, row, column], [edge.start for edge in array.box])
+            inside = ((local >= 0) & (local < array.values.shape)).all(1)
+            sums[inside] += array.values.numpy()[*local[inside].T]
+    return sums / side**2
+
+
+def _batched(samples: Iterator[Rows], nothing: Rows) -> Iterator[Rows]:
+    """The same rows, in fewer and bounded pieces. If there are none, it yields `nothing`."""
+    waiting: list[Rows] = []
+    for rows in samples:
+        if sum(len(phi) for phi, _ in waiting) >= ROWS_AT_ONCE:
+            yield from _joined(waiting)
+            waiting = []
+        waiting.append(rows)
+    yield from _joined(waiting or [nothing])
+
+
+def _joined(pieces: Sequence[Rows]) -> Iterator[Rows]:
+    phi, y = (torch.cat(parts).split(2 * ROWS_AT_ONCE) for parts in zip(*pieces, strict=True))
+    return zip(phi, y, strict=True)

@@ -10,7 +10,8 @@ import torch
 
 from medcss.io.boxes import Box, intersect, sizes, whole
 from medcss.preprocessing.case import CONTEXT, LEAST_KNOWN, PreprocessedCase, copy_sections, input_channels
-from medcss.preprocessing.grid import CroppedArray
+from medcss.preprocessing.grid import CroppedArray, world_axes
+from medcss.preprocessing.outline import plane_axes
 from medcss.preprocessing.plan import Plan
 from medcss.training.transforms import MAX_SCALE, REACH
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 ON_STRUCTURE = 0.5
 NEAR_STRUCTURE = 0.2
 """Shares of the patches. Those near a structure teach where it ends; the rest fall anywhere on the body."""
+ON_DRAWN_SLICE = 0.5
+"""Where slices were skipped, this share of the patches seeks a drawn one. The rest take interpolated labels."""
 NEAREST_SLICES = 21
 """A patch on an unlabelled slice moves to a labelled one among so many."""
 
@@ -53,8 +56,8 @@ class PatchSampler:
             else:
                 centre = self._in_body(scan := self._pick(self.scans).turned(plane))
                 name = next(iter(scan.skipped), "")
-            self._fill(window, scan, centre, name)
-            annotated.append([name in scan.targets for name in self.names])
+            names = self._fill(window, scan, centre, name, self._flips(plane))
+            annotated.append([name in scan.targets for name in names])
         return windows, np.array(annotated)
 
     def _pick(self, items: Sequence[T]) -> T:
@@ -74,7 +77,10 @@ class PatchSampler:
         index = int(self.random.integers(scan.shape[0]))
         return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.outline.within([index]))])
 
-    def _fill(self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str) -> None:
+    def _fill(
+        self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str, flips: dict[int, int]
+    ) -> Sequence[str]:
+        """Returns the structure that each layer of labels shows."""
         index, *middles = centre.tolist()
         index, window = min(max(round(index), 0), scan.shape[0] - 1), []
         for middle, patch, reach, size in zip(middles, self.plan.patch, target.shape[1:], scan.shape[1:], strict=True):
@@ -82,12 +88,25 @@ class PatchSampler:
             inset = min(0.4 * patch, size / 2)
             start = round(min(max(middle, inset), size - inset) - reach / 2)
             window.append(slice(start, start + reach))
-        index = _nearest_labelled(scan, name, index, tuple(window))
+        if name not in scan.skipped or self.random.uniform() < ON_DRAWN_SLICE:
+            index = _nearest_labelled(scan, name, index, tuple(window))
+        names = [self.names[twin] for twin in self.plan.mirror] if 0 in flips.values() else self.names
         inputs, labels, skipped = np.split(target, np.cumsum([input_channels(self.plan.view), len(self.names) + 1]))
-        scan.copy_inputs(index, tuple(window), self._context(), inputs)
-        scan.copy_labels(self.names, index, tuple(window), labels)
+        scan.copy_inputs(index, tuple(window), self._context()[:: -1 if 0 in flips else 1], inputs)
+        scan.copy_labels(names, index, tuple(window), labels)
         if self.sparse:
-            copy_sections([*map(scan.skipped.get, self.names)], index, tuple(window), skipped)
+            copy_sections([*map(scan.skipped.get, names)], index, tuple(window), skipped)
+        if in_plane := tuple(axis for axis in flips if axis):
+            target[:] = np.flip(target, in_plane)
+        for world in (world for world in flips.values() if world < len(scan.positions)):
+            inputs[world - len(scan.positions)] *= -1
+        return names
+
+    def _flips(self, plane: int) -> dict[int, int]:
+        """The axes of a patch that are mirrored, as (slice, row, column), each with its RAS axis."""
+        worlds = [world_axes(self.plan.view.slice_axis)[axis] for axis in plane_axes(plane)]
+        allowed = (0, 1, 2) if self.plan.any_orientation else (0,) if self.plan.mirror else ()
+        return {axis: world for axis, world in enumerate(worlds) if world in allowed and self.random.uniform() < 0.5}
 
     def _context(self) -> list[int]:
         """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""

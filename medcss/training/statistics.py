@@ -17,13 +17,14 @@ from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.intensity import channels_for
 from medcss.preprocessing.plan import Preprocessing
-from medcss.privacy.leakage import leakage, prototype_leakage
+from medcss.privacy.leakage import auc, leakage, prototype_auc
 from medcss.store.schema import Leakage
-from medcss.training.moments import scan_moments
+from medcss.training.moments import case_moments
 
-PROBES = 12
-"""The most patients, on either side, whose own moments are held for the membership test."""
+FOLDS = 4
+"""The membership tests leave out each so-manyth patient in turn."""
 ROUNDING = 0.025
 """bf16 moves a prototype by up to 0.014 from where fp32 puts it. Two patients lie 0.2 to 0.5 apart."""
 
@@ -36,13 +37,11 @@ class Tally:
     """The training patients, or the held-out ones. What is kept by patient never leaves memory."""
 
     moments: dict[tuple[str, ...], Moments] = field(default_factory=dict)
-    looks: dict[str, dict[str, Prototype]] = field(default_factory=dict)
+    embeddings: dict[str, dict[str, Prototype]] = field(default_factory=dict)
     """By structure and patient."""
-    probes: dict[str, Moments] = field(default_factory=dict)
-    """By patient, for the first group of structures."""
 
     def patients(self, name: str) -> list[Prototype]:
-        return [look.as_one_patient() for look in self.looks.get(name, {}).values()]
+        return [embedding.as_one_patient() for embedding in self.embeddings.get(name, {}).values()]
 
 
 class StatisticsAccumulator:
@@ -53,18 +52,22 @@ class StatisticsAccumulator:
         for name in self.names:
             groups.setdefault(tuple(name in case.annotated for case in dataset.cases), []).append(name)
         self.groups = [tuple(group) for group in groups.values()]
+        self._folds: dict[int, Moments] = {}
+        self._probes: dict[str, np.ndarray] = {}
+        """These two are of the first group of structures. The probes are by patient, in order."""
 
     def add(self, case: Case, image: Volume, labels: Labels, scan: PreprocessedCase, *, held_out: bool) -> None:
-        tally, embedder = self.others if held_out else self.members, MaskEmbedder(image, self.frozen)
+        tally = self.others if held_out else self.members
+        embedder = MaskEmbedder(channels_for(self.view, image), self.frozen)
         for name, mask in labels.masks.items():
-            if scan.shows(name) and (look := embedder.embed(mask)):
-                _accumulate(tally.looks.setdefault(name, {}), case.patient, look)
-        for group in self.groups:
-            if group[0] in labels.masks:
-                moments = scan_moments(scan, group, self.view, self.frozen)
-                _accumulate(tally.moments, group, moments)
-                if group == self.groups[0] and len(tally.probes) < PROBES:
-                    tally.probes.setdefault(case.patient, moments)
+            if scan.shows(name) and (embedding := embedder.embed(mask)):
+                _accumulate(tally.embeddings.setdefault(name, {}), case.patient, embedding)
+        for group in (group for group in self.groups if group[0] in labels.masks):
+            own = case_moments(scan, group, self.view, self.frozen)
+            _accumulate(tally.moments, group, own.moments)
+            if group == self.groups[0]:
+                self._probes.setdefault(case.patient, own.probes.astype(np.float16))
+                _accumulate(self._folds, list(self._probes).index(case.patient) % FOLDS, own.moments)
 
     def statistics(self, *, with_held_out: bool) -> Statistics:
         tallies = [self.members, self.others] if with_held_out else [self.members]
@@ -77,17 +80,24 @@ class StatisticsAccumulator:
         return Statistics(prototypes, tuple(moments))
 
     def leakage(self) -> list[Leakage]:
-        """Of the training patients' statistics, against the held-out patients."""
+        """Statistics are sums, so each fold of patients can be left out in turn, and every patient is tested."""
         found = []
-        name = max(self.names, key=lambda name: len(self.others.looks.get(name, ())))
-        members, others = (np.array([p.mean for p in tally.patients(name)]) for tally in (self.members, self.others))
-        if len(others) > 1:
-            found.append(prototype_leakage(members.mean(0), members, others))
-        if count := len(self.others.probes):
-            probes = [*self.others.probes.values(), *self.members.probes.values()]
-            scores = -np.array(self.members.moments[self.groups[0]].leverage(probes))
-            found.append(leakage("moments", scores[count:], scores[:count].tolist()))
+        patients = max(([*self.members.patients(name), *self.others.patients(name)] for name in self.names), key=len)
+        if len(patients) >= 2 * FOLDS:
+            means, fold = np.array([patient.mean for patient in patients]), np.arange(len(patients)) % FOLDS
+            aucs = [prototype_auc(means[fold != n].mean(0), means[fold != n], means[fold == n]) for n in range(FOLDS)]
+            found.append(leakage("prototypes", float(np.mean(aucs)), len(patients), len(patients)))
+        if len(self._folds) == FOLDS:
+            aucs = list(map(self._moments_auc, self._folds))
+            found.append(leakage("moments", float(np.mean(aucs)), len(self._probes), len(self._probes)))
         return found
+
+    def _moments_auc(self, left_out: int) -> float:
+        others = reduce(operator.add, (moments for fold, moments in self._folds.items() if fold != left_out))
+        probes = list(self._probes.values())
+        leverages = np.split(others.leverage(np.concatenate(probes)), np.cumsum(list(map(len, probes)))[:-1])
+        scores, outside = -np.array(list(map(np.mean, leverages))), np.arange(len(probes)) % FOLDS == left_out
+        return auc(scores[~outside], scores[outside].tolist())
 
 
 def outside_the_body(name: str) -> DataError:

@@ -1,34 +1,43 @@
 """Augmentation, as MONAI transforms that work on a whole batch at once, on its device."""
 
 import math
+from collections.abc import Sequence
 
+import monai.transforms
 import numpy as np
 import torch
 from monai.transforms import Compose, Randomizable, Transform
 from torch.nn import functional
 
+from medcss.config import NamedTransform
+from medcss.errors import ConfigError
 from medcss.methods.batch import sent
-from medcss.preprocessing.case import POSITIONS
+from medcss.preprocessing.case import CONTEXT, input_channels
+from medcss.preprocessing.plan import Plan
 
-MAX_DEGREES = 15.0
+MAX_DEGREES, LESION_DEGREES = 15.0, 30.0
 MAX_SCALE = 1.25
 MAX_STRETCH = 1.1
 BEND = 0.025
 """The deviation of a smooth displacement, as a share of the patch."""
 ABSOLUTE_STRENGTH, RELATIVE_STRENGTH = 0.25, 0.7
+LESION_STRENGTH = 0.4
+"""A lesion is known by its contrast more than by its shape or place."""
+CHANNEL_DROPOUT = 0.3
+ALSO_INTENSITY = ("RandSimulateLowResolution",)
 REACH = 1.6
 """How much larger than a patch the window must be from which it is warped."""
 
 
 class RandWarp(Randomizable, Transform):
-    """Rotate, scale and bend each window, and cut the patch from its middle. It never mirrors: organs have sides."""
+    """Rotate, scale and bend each window, and cut the patch from its middle."""
 
-    def __init__(self, patch: tuple[int, int]) -> None:
-        self.patch = patch
+    def __init__(self, patch: tuple[int, int], degrees: float) -> None:
+        self.patch, self.degrees = patch, degrees
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         count = len(windows)
-        angle = np.radians(self.R.uniform(-MAX_DEGREES, MAX_DEGREES, count))
+        angle = np.radians(self.R.uniform(-self.degrees, self.degrees, count))
         scale = MAX_SCALE ** self.R.uniform(-1, 1, (count, 1, 1)) * MAX_STRETCH ** self.R.uniform(-1, 1, (count, 1, 2))
         warp = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1) * scale
         bend = self.R.normal(0, BEND * min(self.patch), (count, 2, 4, 4))
@@ -55,18 +64,70 @@ class RandAppearance(Randomizable, Transform):
         def draw(deviation: float, *shape: int) -> torch.Tensor:
             return sent(self.R.normal(0, deviation, (count, *shape)), patches.device)
 
-        image = patches[:, : self.inputs - POSITIONS].unflatten(1, (self.channels, -1))
+        intensities = self.channels * len(CONTEXT)
+        image = patches[:, :intensities].unflatten(1, (self.channels, -1))
         shading = functional.interpolate(draw(0.2 * self.strength, self.channels, 3, 3), size, mode="bilinear")
         image += draw(0.3 * self.strength, self.channels, 1, 1, 1) * torch.sin(2 * image + draw(math.pi, 1, 1, 1, 1))
         image *= (draw(0.15 * self.strength, self.channels, 1, 1, 1) + shading[:, :, None]).exp()
         image += draw(0.15 * self.strength, self.channels, 1, 1, 1) + shading[:, :, None]
         noise = torch.Generator(patches.device).manual_seed(int(self.R.randint(1 << 31)))
         image += draw(0.08, 1, 1, 1, 1) * torch.randn(image.shape, generator=noise, device=patches.device)
-        patches[:, self.inputs - POSITIONS : self.inputs] += draw(0.08, POSITIONS, 1, 1)
+        patches[:, intensities : self.inputs] += draw(0.08, self.inputs - intensities, 1, 1)
         return patches
 
 
-def augmentation(patch: tuple[int, int], inputs: int, channels: int, *, absolute: bool) -> Compose:
-    """For stacks of `inputs` input channels followed by labels. An `absolute` scale, as CT's, varies much less."""
-    appearance = RandAppearance(inputs, channels, strength=ABSOLUTE_STRENGTH if absolute else RELATIVE_STRENGTH)
-    return Compose([RandWarp(patch), appearance], map_items=False)
+class RandChannelDropout(Randomizable, Transform):
+    """A sequence that was not acquired: it is blank, or another one stands in for it."""
+
+    def __init__(self, channels: Sequence[int]) -> None:
+        self.layers = [slice(channel * len(CONTEXT), (channel + 1) * len(CONTEXT)) for channel in channels]
+
+    def __call__(self, patches: torch.Tensor) -> torch.Tensor:
+        for number in np.flatnonzero(self.R.uniform(size=len(patches)) < CHANNEL_DROPOUT).tolist():
+            lost, other = (self.layers[n] for n in self.R.permutation(len(self.layers))[:2])
+            patches[number, lost] = patches[number, other] if self.R.uniform() < 0.5 else 0
+        return patches
+
+
+class OnEachImage(Randomizable, Transform):
+    """Runs MONAI's intensity transforms on each patch, as (channel, neighbouring slice, row, column)."""
+
+    def __init__(self, transforms: Sequence[Transform], channels: int) -> None:
+        self.transform, self.channels = Compose(transforms), channels
+
+    def __call__(self, patches: torch.Tensor) -> torch.Tensor:
+        self.transform.set_random_state(int(self.R.randint(1 << 31)))
+        for image in patches[:, : self.channels * len(CONTEXT)].unflatten(1, (self.channels, -1)):
+            image.copy_(torch.as_tensor(self.transform(image)))
+        return patches
+
+
+def monai_transform(named: NamedTransform, channels: int) -> Transform:
+    """Raises ConfigError unless it changes intensities alone, and runs with these arguments."""
+    kind = getattr(monai.transforms, named.name, None)
+    if getattr(kind, "__module__", "") != "monai.transforms.intensity.array" and named.name not in ALSO_INTENSITY:
+        raise ConfigError(
+            f"training.transforms: '{named.name}' is none of MONAI's array transforms of intensity, such as"
+            " RandGibbsNoise. Others would move the image away from its labels."
+        )
+    trial = torch.rand(channels, len(CONTEXT), 16, 16, generator=torch.Generator().manual_seed(0))
+    always = named.arguments | ({"prob": 1.0} if "prob" in named.arguments or named.name.startswith("Rand") else {})
+    try:
+        trial.copy_(getattr(monai.transforms, named.name)(**always)(trial))
+        return getattr(monai.transforms, named.name)(**named.arguments)
+    except Exception as error:  # MONAI checks its arguments late, and raises whatever they lead to.
+        raise ConfigError(f"training.transforms: {named.name} cannot run ({error}). Correct its arguments.") from None
+
+
+def augmentation(plan: Plan, further: Sequence[NamedTransform] = ()) -> Compose:
+    """For stacks of a plan's input channels followed by labels."""
+    view = plan.view
+    relative = [channel for channel in range(view.channels) if channel not in view.hounsfield]
+    strength = (LESION_STRENGTH if plan.any_orientation else RELATIVE_STRENGTH) if relative else ABSOLUTE_STRENGTH
+    transforms: list[Transform] = [RandWarp(plan.patch, LESION_DEGREES if plan.any_orientation else MAX_DEGREES)]
+    if len(relative) > 1:
+        transforms.append(RandChannelDropout(relative))
+    transforms.append(RandAppearance(input_channels(view), view.channels, strength=strength))
+    if further:
+        transforms.append(OnEachImage([monai_transform(named, view.channels) for named in further], view.channels))
+    return Compose(transforms, map_items=False)

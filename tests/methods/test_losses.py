@@ -9,7 +9,7 @@ import torch
 
 from medcss.memory.prototype import Prototype
 from medcss.methods.batch import Batch
-from medcss.methods.losses import bce, soft_dice
+from medcss.methods.losses import bce, marginal_cross_entropy, soft_dice
 from medcss.methods.pmcd import distillation, momentum_update, prototype_contrast
 from medcss.methods.softmax import against_rival, new_class_ce, pool_unknown, unbiased_background_ce
 from medcss.methods.star import Counts, Replay, correct_counts, mbce, ocfm, sad
@@ -144,3 +144,18 @@ def test_an_unannotated_class_is_neither_right_nor_wrong():
 def test_against_rival_passes_a_half_just_at_the_argmax():
     z = maps(4)
     assert torch.equal(against_rival(z) > 0.5, z.argmax(1, keepdim=True) == torch.arange(1, 4).view(3, 1, 1))
+
+
+def test_marginal_cross_entropy_pools_the_unknown_classes_with_the_background():
+    random = torch.Generator().manual_seed(0)
+    log_p, classes = (
+        torch.randn(2, 4, 3, 3, generator=random).log_softmax(1),
+        torch.randint(4, (2, 3, 3), generator=random),
+    )
+    targets = torch.nn.functional.one_hot(classes, 4).movedim(-1, 1)[:, 1:].float()
+    known = torch.tensor([[1.0, 1, 1], [1, 0, 0]])[:, :, None, None].expand(2, 3, 3, 3)
+    losses = []
+    for n, row, column in np.ndindex(2, 3, 3):
+        label, pooled = int(classes[n, row, column]), [0, 2, 3] if n else [0]
+        losses.append(-log_p[n, pooled if label in pooled else [label], row, column].logsumexp(0))
+    torch.testing.assert_close(marginal_cross_entropy(log_p, targets, known), torch.stack(losses).mean())

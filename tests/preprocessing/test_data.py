@@ -19,8 +19,8 @@ from medcss.preprocessing.fingerprint import Fingerprint, is_single
 from medcss.preprocessing.grid import Axes, CroppedArray, Grid, resample
 from medcss.preprocessing.plan import Preprocessing
 from medcss.preprocessing.planner import make_plan
-from medcss.training.cache import CaseCache
 from medcss.training.loader import BatchLoader
+from tests.helpers import mixture_of
 from tests.io.phantom import AXIS_ORDERS, phantom, reorder
 
 
@@ -112,10 +112,10 @@ def test_holding_out_leaves_every_structure_most_of_its_patients(structures, see
 
 def test_batches_favour_the_structure_keep_its_side_and_mark_the_unknown():
     image, masks = patient(0)
-    plan, cohort = plan_of(image, {"spine": masks["spine"]}), CaseCache()
+    plan = plan_of(image, {"spine": masks["spine"]})
     marked = replace(image, array=np.where(masks["left_kidney"], 3000, ndimage.gaussian_filter(image.array, 3))[:1])
-    cohort.add(
-        PreprocessedCase.of(marked, plan.view).with_labels(labelled({"left_kidney": masks["left_kidney"]})), None
+    cohort = mixture_of(
+        PreprocessedCase.of(marked, plan.view).with_labels(labelled({"left_kidney": masks["left_kidney"]}))
     )
     sampler = BatchLoader(
         cohort, ["left_kidney", "liver"], plan.model_copy(update={"batch": 64}), seed=[0], device=torch.device("cpu")

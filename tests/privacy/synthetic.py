@@ -11,7 +11,7 @@ from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.site.importing import import_bundles
-from medcss.store.schema import Leakage, StepRecord, Structure
+from medcss.store.schema import DecoderRecord, Leakage, StepRecord, Structure
 
 ENCODER = "e" * 64
 PLAN = Plan(
@@ -23,7 +23,7 @@ def patient(rng, width=8):
     return Prototype.of(rng.normal(1, 1, (5, width))).as_one_patient()
 
 
-def step(*names, method="branch", patients=12, found=None, seed=0):
+def step(*names, method="branch", patients=12, found=None, seed=0, sources=()):
     """The arguments of `Store.add_step`."""
     rng = np.random.default_rng(seed)
     features = rng.normal(size=(20, 6))
@@ -34,6 +34,9 @@ def step(*names, method="branch", patients=12, found=None, seed=0):
         () if cumulative else (Moments(names, gram, targets),),
         123_456_789.0 if cumulative else 0.0,
     )
+    decoder = DecoderRecord(
+        number=0, plan=PLAN, model=Architecture(), outputs=names, taught=names, patients=patients, sources=sources
+    )
     record = StepRecord(
         id=secrets.token_hex(16),
         method=method,
@@ -43,6 +46,8 @@ def step(*names, method="branch", patients=12, found=None, seed=0):
         encoder_hash=ENCODER,
         patients=patients,
         held_out=2,
+        held_out_joined=True,
+        decoders=(decoder,) if method == "branch" else (),
         scan_bytes=730_000_000,
         seed=seed,
         iterations=10,

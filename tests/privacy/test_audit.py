@@ -54,9 +54,9 @@ def test_every_file_and_tensor_is_listed_with_its_patients(medcss, other):
         "prototypes.0": 15,
         "moments.0.gram": 20,
         "moments.0.targets": 20,
-        "decoder.fuse.0.weight": 18,
-        "decoder.fuse.1.num_batches_tracked": 18,
-        "heads.0.bias": 18,
+        "decoder.fuse.0.weight": 20,
+        "decoder.fuse.1.num_batches_tracked": 20,
+        "heads.0.bias": 20,
     }
     assert report["steps"][0]["leakage"][0]["auc"] == 0.81
     assert "step 0 from its moments, weights" in report["not_tested"][0]

@@ -148,7 +148,7 @@ def test_a_signed_but_broken_ciphertext_is_refused(good):
 
 
 def test_a_newer_format_is_refused(good):
-    assert "format 2" in refusal(good, b"MEDCSS\2\0")
+    assert "format 3" in refusal(good, b"MEDCSS\3\0")
 
 
 def test_an_oversized_file_is_refused_unread(good):

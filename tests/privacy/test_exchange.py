@@ -24,8 +24,8 @@ def test_a_bundle_travels_between_two_users(medcss, become, site, other, bundle)
     become("bob")
     assert "spleen" in medcss("import", other.store.path, bundle, "--from", alice).out
     for sent, got in zip(site.store.steps, Site.open(other.store.path).store.steps, strict=True):
-        assert (got.record, got.read("statistics")) == (sent.record, sent.read("statistics"))
-        assert got.imported and not got.has_weights
+        assert (got.record, got.read("statistics")) == (sent.record.for_bundle(), sent.read("statistics"))
+        assert got.imported and not (got.weights() or got.record.decoders or got.record.dice)
 
 
 def test_a_sender_must_be_trusted_beforehand(medcss, become, site, other, bundle):
@@ -178,6 +178,7 @@ def test_a_star_bundle_needs_the_matching_weights(tmp_path, bundle, method):
 def test_export_neither_replaces_other_files_nor_writes_into_the_site(medcss, site, tmp_path):
     (tmp_path / "scan.nii").write_text("precious")
     before = contents(tmp_path)
-    for target in (tmp_path / "scan.nii", tmp_path / "scan.nii" / "x", tmp_path, site.store.path / "x.medcss"):
+    for target in (tmp_path / "scan.nii", tmp_path / "scan.nii" / "x", tmp_path):
         assert str(target) in medcss("export", site.store.path, "-o", target, code=1).err
+    assert "inside the site" in medcss("export", site.store.path, "-o", site.store.path / "x.medcss", code=1).err
     assert contents(tmp_path) == before

@@ -22,9 +22,8 @@ from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.interpolation import interpolate_labels
 from medcss.preprocessing.planner import make_plan
 from medcss.training import checkpoint
-from medcss.training.cache import CaseCache
 from medcss.training.loader import BatchLoader
-from tests.helpers import edited, masks_of, new_site, overlap, write_separate
+from tests.helpers import edited, masks_of, mixture_of, new_site, overlap, write_separate
 from tests.training.test_interruptions import SMALL, stop_at
 
 PLACES_MM = [(-60, 30, 10), (50, -20, -20), (10, 40, 30), (-30, -30, -10), (70, 20, 0)]
@@ -183,12 +182,12 @@ def test_unlabelled_slices_do_not_change_the_plan(how):
     assert make_plan([sparse], PlanChoices(), "cpu") == make_plan([full], PlanChoices(), "cpu")
 
 
-def test_patches_fall_on_labelled_slices_and_mark_the_others_for_that_structure_alone():
+def test_interpolated_labels_count_less_and_for_that_structure_alone():
     image, masks = patient(0)
     skipped = {"spine": SkippedSlices(2, np.arange(image.shape[2]) % 4 > 0)}
     labels = Labels({"spine": Mask.of(thinned(masks["spine"], 4)), "liver": Mask.of(masks["liver"])}, skipped=skipped)
-    plan, cohort = make_plan([Fingerprint.of(image, labels)], PlanChoices(planes=1, batch=64), "cpu"), CaseCache()
-    cohort.add(PreprocessedCase.of(image, plan.view).with_labels(interpolate_labels(labels, image.spacing)), None)
+    plan = make_plan([Fingerprint.of(image, labels)], PlanChoices(planes=1, batch=64), "cpu")
+    cohort = mixture_of(PreprocessedCase.of(image, plan.view).with_labels(interpolate_labels(labels, image.spacing)))
     batch = next(BatchLoader(cohort, ["spine", "liver"], plan, seed=[0], device=torch.device("cpu")).batches())
     spine, liver = batch.known.amin((2, 3)).mean(0)
     assert 0.5 < spine < 0.95 and liver == 1

@@ -15,7 +15,7 @@ from medcss.phantom import patient
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.plan import Preprocessing
 from medcss.training import points
-from medcss.training.moments import scan_moments
+from medcss.training.moments import case_moments
 from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap
 from tests.io.phantom import save
 
@@ -26,7 +26,7 @@ def test_a_bundle_is_a_segmenter_without_weights(medcss, site, cohorts, tmp_path
     for _ in range(2):
         receiver.import_bundles([tmp_path / "liver.medcss"])
     (step,) = receiver.store.steps
-    assert not step.has_weights
+    assert not step.weights()
     assert step.read("statistics") == site.store.steps[0].read("statistics")
     assert len(step.read("statistics")) < 10e6
     assert receiver.evaluate(cohorts["test"]).structures["liver"].dice > 0.85
@@ -107,10 +107,9 @@ def test_a_step_for_another_modality_is_skipped_with_a_notice(medcss, site, coho
 
 def test_leakage_is_measured_at_add_and_only_its_summary_is_stored(taught):
     leakage = {found.target: found for found in taught.store.steps[0].record.leakage}
-    assert leakage.keys() == {"prototypes", "moments", "weights"}
-    assert all(
-        (found.members, found.others) == (9, 2) and found.low <= found.auc <= found.high for found in leakage.values()
-    )
+    tested = {target: (found.members, found.others) for target, found in leakage.items()}
+    assert tested == {"prototypes": (11, 11), "moments": (11, 11), "weights": (9, 2)}
+    assert all(found.low <= found.auc <= found.high for found in leakage.values())
     assert leakage["moments"].auc > 0.7
 
 
@@ -130,8 +129,8 @@ def test_moments_from_narrow_windows_equal_those_from_whole_slices(monkeypatch):
     scan = PreprocessedCase.of(image, view).with_labels(Labels({"spine": Mask.of(masks["spine"])}))
     monkeypatch.setattr(points, "FAR_SLICES", 1)
     monkeypatch.setattr(points, "NEAR_SLICES", 2)
-    backbone = FrozenEncoder(load_config())
-    narrow = scan_moments(scan, ["spine"], view, backbone)
-    backbone.reach_cells = 1000
-    whole = scan_moments(scan, ["spine"], view, backbone)
+    frozen = FrozenEncoder(load_config())
+    narrow = case_moments(scan, ["spine"], view, frozen).moments
+    frozen.encoder.reach_cells = 1000
+    whole = case_moments(scan, ["spine"], view, frozen).moments
     assert np.linalg.norm(narrow.gram - whole.gram) < 1e-3 * np.linalg.norm(whole.gram)

@@ -39,7 +39,7 @@ def test_moments_come_back_exactly_and_need_no_weights(store):
     record, statistics, weights = step("b", "a", method="moments")
     stored = store.add_step(record, statistics, weights)
     (before,), (after,) = statistics.moments, stored.statistics().moments
-    assert (after.structures, stored.has_weights) == (("b", "a"), False)
+    assert (after.structures, bool(stored.weights())) == (("b", "a"), False)
     np.testing.assert_array_equal(after.gram, before.gram.astype(np.float32))
     np.testing.assert_array_equal(after.targets, before.targets.astype(np.float32))
 
@@ -89,7 +89,8 @@ def test_a_damaged_or_missing_file_is_named(store, part):
     [
         lambda text: text.replace('"patients": 12', '"patients": 13'),
         lambda text: text.replace('"patients": 12', '"patients": "many"'),
-        lambda text: text.replace('"format": 1,', '"format": 1, "note": "hidden",'),
+        lambda text: text.replace('"format": 2,', '"format": 2, "note": "hidden",'),
+        lambda text: text.replace('"format": 2,', '"format": 1,'),
         lambda text: text[:200],
         lambda text: "[" * 100_000,
         lambda text: "[]",
@@ -103,8 +104,8 @@ def test_a_damaged_index_is_named(store, damage):
 
 
 def test_a_newer_format_is_refused(store):
-    (store.path / "site.json").write_text(json.dumps({"format": 2, "anything": "else"}))
-    with pytest.raises(SiteError, match=r"format 2.*Upgrade"):
+    (store.path / "site.json").write_text(json.dumps({"format": 3, "anything": "else"}))
+    with pytest.raises(SiteError, match=r"format 3.*Upgrade"):
         Site.open(store.path)
 
 

@@ -1,0 +1,74 @@
+"""Which decoders a step trains: one for its new structures, and one for each existing decoder that it improves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from medcss.preprocessing.plan import Preprocessing
+from medcss.preprocessing.planner import decoder_plan, make_plan, with_finer_search
+from medcss.steps.cohort import Cohort
+from medcss.steps.lineage import CurrentDecoder, current_decoders
+from medcss.store.schema import DecoderRecord
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    record: DecoderRecord
+    parent: CurrentDecoder | None
+    """The decoder that it trains on from."""
+
+
+def assign_decoders(cohort: Cohort) -> list[Assignment]:
+    """A new decoder comes first, since it trains longest."""
+    request, view = cohort.request, cohort.moments_plan().view
+    overlapping = any(fingerprint.overlapping for fingerprint in cohort.fingerprints.values())
+    able = [
+        current
+        for current in current_decoders(request.earlier)
+        if _reads(current.record.plan.view, view) and not (overlapping and current.record.plan.exclusive)
+    ]
+    groups: dict[tuple[CurrentDecoder | None, tuple[str, ...]], list[str]] = {}
+    for name in cohort.names:
+        parent = max((c for c in able if name in c.names), key=lambda current: current.record.patients, default=None)
+        if request.model_labelled:
+            sources = tuple(step.record.id for step in request.earlier if name in step.record.names)
+        else:
+            sources = (*parent.record.sources, parent.step.record.id) if parent else ()
+        groups.setdefault((parent, sources), []).append(name)
+    ordered = sorted(groups.items(), key=lambda item: item[0][0] is not None)
+    return [
+        Assignment(_record(cohort, number, names, parent, sources), parent)
+        for number, ((parent, sources), names) in enumerate(ordered)
+    ]
+
+
+def _record(
+    cohort: Cohort, number: int, names: Sequence[str], parent: CurrentDecoder | None, sources: tuple[str, ...]
+) -> DecoderRecord:
+    fingerprints = [fingerprint.only(names) for fingerprint in cohort.fingerprints.values()]
+    choices, device = cohort.config.plan, cohort.models.hardware.device.type
+    patients = sum(not labelled.isdisjoint(names) for labelled in cohort.patients.values())
+    if not parent:
+        plan = decoder_plan(fingerprints, names, choices, device)
+        model, taught = cohort.config.model, tuple(names)
+        return DecoderRecord(
+            number=number, plan=plan, model=model, outputs=taught, taught=taught, sources=sources, patients=patients
+        )
+    inherited = parent.record.plan
+    # Strides count slices, so the new cohort's is derived anew on the decoder's own grid.
+    own = make_plan(fingerprints, choices, device, inherited.view)
+    changes = {
+        "number": number,
+        "plan": with_finer_search(inherited, own),
+        "taught": tuple(names),
+        "sources": sources,
+        "patients": parent.record.patients + patients,
+    }
+    return parent.record.model_copy(update=changes)
+
+
+def _reads(decoder: Preprocessing, cohort: Preprocessing) -> bool:
+    """Whether a decoder takes the kind of scan that a cohort has."""
+    modalities = {decoder.modality, cohort.modality} - {"OT"}
+    names = {decoder.channel_names, cohort.channel_names} - {()}
+    same_scales = (decoder.channels, decoder.hounsfield) == (cohort.channels, cohort.hounsfield)
+    return same_scales and len(modalities) < 2 and len(names) < 2
