@@ -49,9 +49,11 @@ def agreement(method: str) -> tuple[str, ...]:
     return method, f"{accuracy:.3f}", f"{min(dice(there[name], here[name]) for name in there):.4f}"
 
 
-def star_step() -> tuple[Star, Batch]:
+def star_step(**training: bool) -> tuple[Star, Batch]:
     """STAR's second step of VOC 15-1, as the paper's preset has it, with random weights and one random batch."""
-    config = load_experiment("voc", "star", "paper", None, None, {"device": "cuda", "weights": "random"})
+    config = load_experiment(
+        "voc", "star", "paper", None, None, {"device": "cuda", "weights": "random", "training": training}
+    )
     hardware, size, count = Hardware.of(config), (config.photos.crop,) * 2, config.photos.batch
     network = hardware.place(Network(load_encoder(config.model, "random"), config.model, Inputs(3, (0, 1, 2), 1, size)))
 
@@ -73,7 +75,9 @@ def plain_loop(method: Star, batch: Batch, tick: Callable[[], None]) -> None:
     """The usual recipe: NCHW tensors, cuDNN's autotuner, fp16 under a gradient scaler, and the loss read every step."""
     for network in (method.network, method.teacher):
         network.to(memory_format=torch.contiguous_format)
-        network.encode = network.encoder  # It would otherwise hand the images on with their channels last.
+        # The network itself lays its inputs out with their channels last, and a convolution follows its input.
+        for conv in (module for module in network.modules() if isinstance(module, torch.nn.Conv2d)):
+            conv.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
     optimiser, scaler = torch.optim.SGD(method.start_training(), momentum=0.9, nesterov=True), torch.amp.GradScaler()
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for _ in range(WARM + TIMED):
@@ -112,8 +116,13 @@ def speed_row(name: str, batch: int, patch: tuple[int, int], images: float) -> t
 
 def photo_speed() -> list[tuple[object, ...]]:
     rows = []
-    for name, loop in (("STAR, plain eager fp16", plain_loop), ("STAR, medcss", our_loop)):
-        (method, batch), watch, started = star_step(), Stopwatch(), time.monotonic()
+    for name, loop, training in (
+        ("STAR, plain eager fp16", plain_loop, {}),
+        ("STAR, medcss", our_loop, {"cuda_graph": False}),
+        ("STAR, medcss with a CUDA graph", our_loop, {"cuda_graph": True}),
+        ("STAR, medcss with a CUDA graph, compiled", our_loop, {"cuda_graph": True, "compile": True}),
+    ):
+        (method, batch), watch, started = star_step(**training), Stopwatch(), time.monotonic()
         loop(method, batch, watch.tick)
         rate, (count, _, *patch) = watch.per_second(WARM), batch.images.shape
         print(f"{name} takes {time.monotonic() - started - (WARM + TIMED) / rate:.0f} s to reach its pace.\n")
@@ -123,11 +132,20 @@ def photo_speed() -> list[tuple[object, ...]]:
 
 def scan_speed() -> list[tuple[object, ...]]:
     """On real scans, sampling and augmentation included."""
-    datalist, names, watch = options.data / "abdomen_mr/step1.json", STEPS["abdomen_mr"][1], Stopwatch()
-    step = Site.create(work / "abdomen").add(
-        datalist, names, iterations=1000, progress=lambda activity, _: watch.tick() if activity == "Training" else None
-    )
-    rows = [speed_row("branch", step.plan.batch, step.plan.patch, step.plan.batch * watch.per_second(500))]
+    datalist, names, rows = options.data / "head_neck/step2.json", STEPS["head_neck"][2], []
+    for graph in ("false", "true"):
+        (config := work / "config.toml").write_text(f"training.cuda_graph = {graph}\ntraining.held_out = 0")
+        watch = Stopwatch()
+
+        def progress(activity: str, _: float, watch: Stopwatch = watch) -> None:
+            if activity == "Training":
+                watch.tick()
+
+        step = Site.create(work / f"graph-{graph}", config=config).add(
+            datalist, names, iterations=1000, progress=progress
+        )
+        images = step.plan.batch * watch.per_second(500)
+        rows.append(speed_row(f"branch, cuda_graph = {graph}", step.plan.batch, step.plan.patch, images))
     if options.python:
         peer = Peer("nnU-Net", options.python, work / "nnunet")
         facts = peer.train(datalist, names.split(","), options.minutes, "--configuration", "2d")
