@@ -64,3 +64,9 @@ def test_every_package_is_listed():
 def test_every_file_that_is_not_code_is_package_data():
     patterns = ["*.py", *SETUPTOOLS["package-data"]["*"]]
     assert [file for _, file in shipped_files() if not any(fnmatch(file.name, each) for each in patterns)] == []
+
+
+def test_the_tests_for_the_lowest_versions_exist():
+    for line in (ROOT / ".ci/lowest-tests.txt").read_text().splitlines():
+        file, _, name = line.partition("::")
+        assert line.startswith("#") or f"def {name}" in (ROOT / file).read_text(encoding="utf-8"), line
