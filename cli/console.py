@@ -66,13 +66,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield report
 
 
-def print_json(report: object) -> None:
+def print_json(report: object, *, indent: int | None = 2) -> None:
     def encode(value: Any) -> object:
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
-    print(json.dumps(report, indent=2, default=encode, allow_nan=False))
+    print(json.dumps(report, indent=indent, default=encode, allow_nan=False), flush=True)
 
 
 def confirm(question: str, *, yes: bool) -> None:

@@ -10,10 +10,24 @@ if TYPE_CHECKING:
     from medcss.io.volume import Segmentation, Volume
     from medcss.privacy.audit import audit
     from medcss.protocols.benchmark import Benchmark
+    from medcss.site.comparison import compare
     from medcss.site.predictor import Predictor
     from medcss.site.site import Site
+    from medcss.site.validation import validate
 
-__all__ = ["Benchmark", "MedcssError", "Predictor", "Segmentation", "Site", "Volume", "audit", "check", "convert"]
+__all__ = [
+    "Benchmark",
+    "MedcssError",
+    "Predictor",
+    "Segmentation",
+    "Site",
+    "Volume",
+    "audit",
+    "check",
+    "compare",
+    "convert",
+    "validate",
+]
 
 _HOMES = {
     "Benchmark": "protocols.benchmark",
@@ -24,7 +38,9 @@ _HOMES = {
     "Volume": "io.volume",
     "audit": "privacy.audit",
     "check": "io.check",
+    "compare": "site.comparison",
     "convert": "io.convert",
+    "validate": "site.validation",
 }
 
 

@@ -37,7 +37,7 @@ def require_steps(store: Store) -> None:
         raise SiteError(f"{store.path}: has learned no structure yet. Teach it one with `medcss add`.")
 
 
-def remark(case: str, reading: "CasePrediction") -> None:
+def remark(case: str, reading: "CasePrediction", image: Volume) -> None:
     """Tell of every empty mask, and of every piece that was dropped."""
     reasons = dict.fromkeys(reading.skipped.values())
     for reason in reasons:
@@ -53,5 +53,6 @@ def remark(case: str, reading: "CasePrediction") -> None:
     explained = {*reading.skipped, *reading.silenced}
     if empty := [name for name, found in reading.structures.items() if not found.mask.voxels and name not in explained]:
         log.warning("%s: not found, so left empty: %s", case, listed(empty))
-    if dropped := [f"{name} ({len(ml)}, {sum(ml):.2f} ml)" for name, ml in reading.dropped_ml.items()]:
+    per_ml, unit = image.voxel_size / image.voxel_ml, image.size_unit
+    if dropped := [f"{name} ({len(ml)}, {sum(ml) * per_ml:.2f} {unit})" for name, ml in reading.dropped_ml.items()]:
         log.warning("%s: stray pieces were dropped: %s", case, listed(dropped))

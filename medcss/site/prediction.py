@@ -1,79 +1,61 @@
 """`predict`: segment scans, and write the results where the user says."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pydantic import TypeAdapter, ValidationError
+import numpy as np
 
-from medcss.errors import DataError, OutputError
+from medcss.errors import ConfigError, DataError, OutputError
 from medcss.io.dataset import Case, files_behind, find_scans
+from medcss.io.formats.files import OVERLAY, is_picture
+from medcss.io.names import file_names
 from medcss.io.outputs import write
 from medcss.io.outputs.folder import OutputFolder
 from medcss.io.outputs.predictions import KIND, Job, PredictionFolder
 from medcss.io.volume import Segmentation, Volume
 from medcss.progress import Progress
 from medcss.site.batches import each_image, within_memory
+from medcss.site.predicted import PredictedCase, Prediction, worst_first
 from medcss.site.predictor import Predictor
+from medcss.site.review import ReviewPage
 from medcss.store.ledger import digest_of
 
-
-@dataclass(frozen=True)
-class PredictedCase:
-    name: str
-    files: tuple[Path, ...]
-    volumes_ml: Mapping[str, float]
-    """Of each structure that was looked for."""
-    skipped: Mapping[str, str]
-    """Structures whose step does not take this kind of scan, and why."""
-    silenced: tuple[str, ...]
-    """Structures that were left empty, because what was seen is unlike their prototypes."""
-    unlike: bool
-    """Whether no step recognised anything in the scan."""
-    source: Path | None = None
-    """The scan's file, or its DICOM folder."""
-    up_to_date: bool = False
-    """Whether an earlier run had left this very result, so that the scan was not segmented again."""
-
-
-REPORT = TypeAdapter(PredictedCase)
+if TYPE_CHECKING:
+    from medcss.inference.ensemble import CasePrediction
 
 
 @dataclass(frozen=True)
-class Prediction:
-    folder: Path
-    labels: Mapping[str, int]
-    cases: tuple[PredictedCase, ...]
-    failures: Mapping[str, str]
-    """The cases that have no result, and why."""
+class PredictOptions:
+    """See `Site.predict`."""
+
+    structures: str | Sequence[str] | None = None
+    format: write.Format = "auto"
+    separate: bool = False
+    overlay: bool = False
+    probabilities: bool = False
+    report: bool = False
+    append: bool = False
+
+    def __post_init__(self) -> None:
+        if self.append and self.format not in ("auto", "rtstruct"):
+            raise ConfigError(
+                "--append extends a structure set, so it writes RTSTRUCT. Leave out --format, or give rtstruct."
+            )
+        if self.append:
+            object.__setattr__(self, "format", "rtstruct")
 
 
 def predict(
-    predictor: Predictor,
-    source: Path,
-    folder: Path,
-    *,
-    format: write.Format,
-    separate: bool,
-    overlay: bool,
-    overwrite: bool,
-    progress: Progress,
+    predictor: Predictor, source: Path, outputs: OutputFolder, options: PredictOptions, progress: Progress
 ) -> Prediction:
-    run = Run(predictor, OutputFolder(folder, overwrite=overwrite), format, separate, overlay)
-    cases = run.folder.without_own_masks(find_scans(source))
-    run.outputs.protect(files_behind(source, cases))
-    for case in cases:
-        run.files_of(case)  # It refuses a format that does not suit the case.
-    jobs = [Job(case, run.step_ids, run.settings) for case in cases]
-    with run.folder.receiving(jobs):
-        pending = run.sort_out(jobs, progress)
-        for job, loading in each_image(pending, _load, "Predicting", progress):
-            run.predict(job, loading)
-    done = tuple(run.done[job] for job in jobs if job in run.done)
-    return Prediction(folder, run.values, done, run.failures)
+    run = Run(predictor, outputs, options)
+    cases = find_scans(source, channels=predictor.channel_sets, append=options.append)
+    return run.predict(source, run.jobs(run.folder.without_own_masks(cases)), progress)
 
 
 def _load(job: Job) -> Volume:
@@ -84,22 +66,52 @@ def _load(job: Job) -> Volume:
 class Run:
     """Cases through the site, as it stood at the start, and into one folder."""
 
-    def __init__(
-        self, predictor: Predictor, outputs: OutputFolder, format: write.Format, separate: bool, overlay: bool
-    ) -> None:
-        self.predictor, self.config, self.values = predictor, predictor.config, predictor.values
-        self.outputs, self.format, self.separate, self.overlay = outputs, format, separate, overlay
-        self.folder = PredictionFolder(outputs, self.values, self.files_of)
-        self.step_ids = tuple(step.record.id for step in predictor.steps)
-        self.settings = digest_of([version("medcss"), self.config.model_dump(mode="json"), self.values])
+    def __init__(self, predictor: Predictor, outputs: OutputFolder, options: PredictOptions) -> None:
+        self.predictor, self.outputs, self.options = predictor, outputs, options
+        self.names = predictor.select(options.structures)
+        self.folder = PredictionFolder(outputs, predictor.values, self.files_of)
+        self.page = ReviewPage(outputs, wanted=options.report)
         self.done: dict[Job, PredictedCase] = {}
         self.failures: dict[str, str] = {}
 
-    def files_of(self, case: Case) -> list[Path]:
-        masks = write.output_paths(case, self.values, self.outputs.path, format=self.format, separate=self.separate)
-        return [*masks, self._picture(case)] if self.overlay else masks
+    def jobs(self, cases: Sequence[Case]) -> list[Job]:
+        """Raises DataError if the format does not suit one of the cases."""
+        for case in cases:
+            self.files_of(case)
+        predictor = self.predictor
+        models = [predictor.config, *(step.stored for step in predictor.steps)]
+        site = [model.model_dump(mode="json") for model in models]
+        settings = digest_of([version("medcss"), site, predictor.values, self.names])
+        return [Job(case, predictor.step_ids, settings) for case in cases]
 
-    def sort_out(self, jobs: Sequence[Job], progress: Progress) -> list[Job]:
+    def predict(self, source: Path, jobs: Sequence[Job], progress: Progress) -> Prediction:
+        self.outputs.protect(files_behind(source, [job.case for job in jobs]))
+        with self.folder.receiving(jobs), self.page.updating():
+            for job, loading in each_image(self._sort_out(jobs, progress), _load, "Predicting", progress):
+                self._predict(job, loading)
+        done = tuple(self.done[job] for job in jobs if job in self.done)
+        order = tuple(case.name for case in worst_first(done))
+        return Prediction(self.outputs.path, self.predictor.values, done, self.failures, order, self.page.written)
+
+    def files_of(self, case: Case) -> list[Path]:
+        """The masks come first, and the picture last."""
+        maps = self._probability_files(case) if self.options.probabilities else []
+        pictures = [self._picture(case)] if self.options.overlay or self.options.report else []
+        return [*self._masks(case), *maps, *pictures]
+
+    def _masks(self, case: Case) -> list[Path]:
+        options = self.options
+        return write.output_paths(case, self.names, self.outputs.path, format=options.format, separate=options.separate)
+
+    def _probability_files(self, case: Case) -> list[Path]:
+        folder = self.outputs.path / f"{case.name}.probabilities"
+        return [folder / f"{name}.nii.gz" for name in file_names(self.names)]
+
+    def _picture(self, case: Case) -> Path:
+        """Beside masks that are pictures, it has a name that no reader takes for a mask."""
+        return self.outputs.path / (case.name + (OVERLAY if is_picture(self._masks(case)[0]) else ".png"))
+
+    def _sort_out(self, jobs: Sequence[Job], progress: Progress) -> list[Job]:
         """The jobs that are neither up to date nor refused. One that would replace an input stops them all."""
         outdated = []
         for number, job in enumerate(jobs):
@@ -115,41 +127,64 @@ class Run:
                 pending.append(job)
         return pending
 
-    def predict(self, job: Job, loading: Future[Volume]) -> None:
-        _, name = self.predictor.ensemble, job.case.name
+    def _predict(self, job: Job, loading: Future[Volume]) -> None:
+        predictor, name = self.predictor, job.case.name
+        _ = predictor.ensemble  # A damaged step is no fault of this case.
         with self._failing(job), within_memory(name):
-            reading = self.predictor.infer(image := loading.result(), list(self.values), name)
-            result = self.predictor.to_segmentation(image, reading)
-            volumes = {name: ml for name, ml in write.volumes_ml(result).items() if name not in reading.skipped}
-            predicted = PredictedCase(name, (), volumes, reading.skipped, reading.silenced, reading.unlike)
-            rows = [{"structure": structure, "volume_ml": round(ml, 3)} for structure, ml in volumes.items()]
-            with self.folder.saving(job, rows, REPORT.dump_python(predicted, mode="json")) as case:
-                self._write(result, case)
-            self._succeed(job, case, predicted)
+            image = loading.result()
+            frames = predictor.frames_of(image, name)
+            predictions = [predictor.infer(frame, self.names, name) for frame in frames]
+            results = list(map(predictor.to_segmentation, frames, predictions))
+            reports = [
+                PredictedCase.of(name, result, prediction, number if len(frames) > 1 else None)
+                for number, (result, prediction) in enumerate(zip(results, predictions, strict=True))
+            ]
+            worst, rows = worst_first(reports)[0], [row for report in reports for row in report.rows()]
+            with self.folder.saving(job, rows, worst.to_json(), worst.mean_confidence) as case:
+                self._write_masks(case, results)
+                if self.options.probabilities:
+                    self._write_probabilities(case, image, predictions)
+                if self.options.overlay or self.options.report:
+                    self._draw(job, case, results[worst.frame or 0])
+            self._succeed(job, case, worst)
 
-    def _write(self, result: Segmentation, case: Case) -> None:
-        folder, styles = self.outputs.path, self.config.structures
-        write.write_segmentation(result, case, folder, format=self.format, separate=self.separate, styles=styles)
-        if self.overlay:
-            from medcss.pictures.overlay import draw_overlay
+    def _write_masks(self, case: Case, results: Sequence[Segmentation]) -> None:
+        write.write_segmentation(
+            results,
+            case,
+            self.outputs.path,
+            format=self.options.format,
+            separate=self.options.separate,
+            styles=self.predictor.styles,
+            keep_empty_frames=self.predictor.config.dicom.keep_empty_frames,
+        )
 
-            picture = self._picture(case)
-            draw_overlay(result.image, result.masks, picture, styles=styles, values=self.values, title=case.name)
+    def _write_probabilities(self, case: Case, image: Volume, frames: Sequence["CasePrediction"]) -> None:
+        for name, path in zip(self.names, self._probability_files(case), strict=True):
+            maps = [self.predictor.probability_map(frame, name) for frame in frames]
+            write.write_nifti(path, maps[0] if len(maps) == 1 else np.stack(maps, axis=-1), image.affine, case)
 
-    def _picture(self, case: Case) -> Path:
-        return self.outputs.path / f"{case.name}.png"
+    def _draw(self, job: Job, case: Case, result: Segmentation) -> None:
+        from medcss.pictures.overlay import draw_overlay
+
+        path = self._picture(case)
+        with self.outputs.writing([path], job.origin.model_copy(update={"is_mask": False})):
+            draw_overlay(
+                result.image,
+                result.masks,
+                path,
+                styles=self.predictor.styles,
+                values=result.values,
+                confidence=result.confidence,
+                title=case.name,
+            )
 
     def _reuse(self, job: Job) -> bool:
         found = self.folder.up_to_date(job)
-        if found is None:
-            return False
-        case, report = found
-        try:
-            predicted = REPORT.validate_python(report)
-        except ValidationError:  # Another build of medcss reported other things.
-            return False
-        self._succeed(job, case, replace(predicted, up_to_date=True))
-        return True
+        predicted = PredictedCase.from_json(found[1]) if found else None
+        if found and predicted:
+            self._succeed(job, found[0], replace(predicted, up_to_date=True))
+        return predicted is not None
 
     def _succeed(self, job: Job, case: Case, predicted: PredictedCase) -> None:
         files = tuple(self.files_of(case))

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from medcss.errors import ConfigError
+from medcss.io.guards import notice
 from medcss.io.names import Selection, Spellings, listed
 from medcss.io.overlap import label_map
 from medcss.io.volume import Segmentation, Volume
@@ -35,11 +38,15 @@ class Predictor:
         >>> result = predictor.segment(image)
         >>> result.label_map.shape == image.shape, list(result.confidence)
         (True, ['liver'])
+        >>> predictor.probabilities(image, "liver").dtype
+        dtype('float32')
     """
 
     def __init__(self, store: Store) -> None:
         require_steps(store)
         self.config, self.steps, self.values = store.config, store.usable_steps, store.values
+        self.styles, self.channel_sets = store.styles, store.channel_sets
+        self.step_ids = tuple(step.record.id for step in self.steps)
 
     @cached_property
     def ensemble(self) -> "Ensemble":
@@ -70,6 +77,15 @@ class Predictor:
         with within_memory("the volume"):
             return self.to_segmentation(image, self.infer(image, names, "the volume"))
 
+    def probabilities(self, image: Volume, structure: str) -> np.ndarray:
+        """One structure's probabilities, as (i, j, k) on the grid of `image`. Its mask is where they are above 0.5.
+
+        They are 0 in pieces that were dropped, and far from what was found. It raises what `segment` does.
+        """
+        [name] = self.select([structure])
+        with within_memory("the volume"):
+            return self.probability_map(self.infer(image, [name], "the volume"), name)
+
     def select(self, structures: str | Sequence[str] | None) -> tuple[str, ...]:
         """The site's spellings of these structures, in the order of their values."""
         selection = Selection.parse(structures)
@@ -82,11 +98,28 @@ class Predictor:
             )
         return tuple(name for name in self.values if name in wanted or not wanted)
 
+    def frames_of(self, image: Volume, case: str) -> list[Volume]:
+        """The image itself, or its frames if it has several volumes that no step takes as channels."""
+        taken = {step.record.plan.view.channels for step in self.steps}
+        if not image.may_be_cine or len(image.array) in taken or 1 not in taken:
+            return [image]
+        notice(f"{case}: its {len(image.array)} volumes are segmented frame by frame")
+        return image.frames()
+
     def infer(self, image: Volume, names: Sequence[str], case: str) -> "CasePrediction":
         """The ensemble's own result. `case` names the scan in notices and errors."""
         prediction = self.ensemble.predict(image, names if len(names) < len(self.values) else None)
-        remark(case, prediction)
+        remark(case, prediction, image)
         return prediction
+
+    @staticmethod
+    def probability_map(prediction: "CasePrediction", name: str) -> np.ndarray:
+        found = prediction.structures[name]
+        array = np.zeros(found.mask.shape, np.float32, order="F")
+        array[found.probability.box] = found.probability.values.numpy()
+        inside = array[found.mask.box]
+        np.maximum(inside, 0.5001, out=inside, where=found.mask.inside)  # Half precision rounds some down to 0.5.
+        return array
 
     def to_segmentation(self, image: Volume, prediction: "CasePrediction") -> Segmentation:
         found = {name: prediction.structures[name] for name in self.values if name in prediction.structures}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from threading import Event
+from typing import TYPE_CHECKING, Any, Self
 
 from medcss.config import load_config
 from medcss.privacy.policy import TEMPLATE
@@ -19,15 +20,19 @@ if TYPE_CHECKING:
     from medcss.io.outputs.write import Format
     from medcss.io.volume import Segmentation, Volume
     from medcss.privacy.findings import Audit
-    from medcss.site.evaluation import Evaluation
     from medcss.site.exporting import Export
     from medcss.site.importing import Import
-    from medcss.site.prediction import Prediction
+    from medcss.site.predicted import Prediction
     from medcss.site.predictor import Predictor
     from medcss.site.removal import Removal
+    from medcss.site.scoring import Evaluation
 
 AnyPath = str | PathLike[str]
 Names = str | Sequence[str] | None
+
+
+def optional_path(path: AnyPath | None) -> Path | None:
+    return Path(path) if path else None
 
 
 class Site:
@@ -53,13 +58,24 @@ class Site:
 
     @classmethod
     def create(cls, path: AnyPath, *, method: str | None = None, config: AnyPath | None = None) -> Self:
-        """Make an empty site. `method` is "branch" (the default), "moments", "star" or "pmcd"."""
+        """Make an empty site.
+
+        Args:
+            path: A folder that is new or empty.
+            method: "branch" (the default), "moments", "star" or "pmcd".
+            config: A TOML file of settings, which are laid over the method's own.
+
+        Raises:
+            SiteError: The folder holds something already.
+            ConfigError: The method or a setting is wrong.
+        """
         settings = load_config(method, Path(config) if config else None)
         screen_names(settings.structures, "the config")
         return cls(Store.create(Path(path), settings, TEMPLATE.read_bytes()))
 
     @classmethod
     def open(cls, path: AnyPath) -> Self:
+        """Open a site that exists. Raises SiteError if the folder holds none, or a damaged one."""
         return cls(Store.open(Path(path)))
 
     def add(
@@ -118,29 +134,75 @@ class Site:
         source: AnyPath,
         output: AnyPath,
         *,
-        format: Format = "nifti",
+        structures: Names = None,
+        format: Format = "auto",
         separate: bool = False,
+        append: bool = False,
         overlay: bool = False,
+        report: bool = False,
+        probabilities: bool = False,
         overwrite: bool = False,
         progress: Progress = silent,
     ) -> Prediction:
-        """Segment a scan, a folder or a datalist into the folder `output`. Bad cases are listed under `failures`.
+        """Segment scans into a folder. Cases that are up to date there are not segmented again.
 
-        Cases that are up to date there are not segmented again. Here and in every method, `overwrite` allows replacing
-        files that medcss did not write, or that were changed since. An input is never replaced.
+        Args:
+            source: A scan, a folder of scans, a DICOM export or a datalist.
+            output: The folder for the masks, `labels.json` and `volumes.csv`. It accumulates over calls.
+            structures: Names, as a list or with commas between them. By default, all that the site knows.
+            format: "nifti", "nrrd", "png", "seg" or "rtstruct". "auto" is NIfTI, or a picture for a picture.
+            separate: One file for each structure.
+            append: Write each scan's own RTSTRUCT again, with these structures beside those that it has.
+            overlay: Also draw a picture of each case.
+            report: Also draw the pictures, and write `report.html`, which has the folder's cases worst first.
+            probabilities: Also write each structure's probability map.
+            overwrite: Here and in every method, it allows replacing files that medcss did not write, or that were
+                changed since. An input is never replaced.
+            progress: Called with what is going on, and the share of that which is done.
+
+        Returns:
+            Each case's files, volumes, confidence and notes. Bad cases are listed under `failures`.
+
+        Raises:
+            DataError: `source` holds no scan, or `output` cannot take the results.
         """
-        from medcss.site.prediction import predict
+        from medcss.io.outputs.folder import OutputFolder
+        from medcss.site.prediction import PredictOptions, predict
 
-        return predict(
-            self._snapshot(),
-            Path(source),
-            Path(output),
-            format=format,
-            separate=separate,
-            overlay=overlay,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        options = PredictOptions(structures, format, separate, overlay, probabilities, report, append)
+        predictor = self._snapshot()
+        return predict(predictor, Path(source), OutputFolder(Path(output), overwrite=overwrite), options, progress)
+
+    def watch(
+        self,
+        source: AnyPath,
+        output: AnyPath,
+        *,
+        settle_seconds: float = 15,
+        stop: Event | None = None,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> Iterator[Prediction]:
+        """Follow a folder, and segment each series or file once it is complete, and again if it changes.
+
+        A scan that `output` has had a result of is not segmented again, even if the site has changed since.
+
+        Args:
+            source: The folder that scans arrive in. Nothing in it is changed.
+            output: The folder for the results.
+            settle_seconds: A series is complete when none of its files has come or changed for so long.
+            stop: Set it, from any thread, to end the iteration after the current case.
+            overwrite, options: As for `predict`.
+
+        Returns:
+            One result for each arrival, from the site as it is then. Work goes on only while they are asked for.
+        """
+        from medcss.io.outputs.folder import OutputFolder
+        from medcss.site.prediction import PredictOptions
+        from medcss.site.watching import watch
+
+        outputs = OutputFolder(Path(output), overwrite=overwrite)
+        return watch(self.predictor, Path(source), outputs, PredictOptions(**options), settle_seconds, stop or Event())
 
     def predictor(self) -> Predictor:
         """The site's models, loaded. It is the same object for as long as the steps and the config stay the same.
@@ -163,25 +225,48 @@ class Site:
         *,
         tolerance_mm: float = 2.0,
         csv: AnyPath | None = None,
+        report: AnyPath | None = None,
+        history: bool = True,
         reviewed: bool = False,
         overwrite: bool = False,
         progress: Progress = silent,
     ) -> Evaluation:
-        """Score the site on labelled scans. It keeps the mean Dice after each step for `status`."""
-        from medcss.site.evaluation import evaluate
+        """Score the site on labelled scans: Dice, HD95 and surface Dice.
 
+        Args:
+            data: A data set's folder, or one datalist.
+            structures: Names, as a list or with commas between them. By default, all that both have.
+            tolerance_mm: How far apart surfaces still match, in the surface Dice.
+            csv: A file for each case's scores.
+            report: An HTML file, which shows the worst masks against their labels.
+            history: Also score the site as it stood after each earlier step, and keep those means for `status`.
+            reviewed: Whether a person has checked the masks that medcss drew and that are unchanged.
+            overwrite, progress: As for `predict`.
+
+        Returns:
+            Each case's scores, and their means with bootstrap intervals. Bad cases are listed under `failures`.
+
+        Raises:
+            DataError: `data` has no labels of a structure that the site knows.
+        """
+        from medcss.site.evaluation import evaluate
+        from medcss.site.scoring import ScoringOptions
+
+        options = ScoringOptions(tolerance_mm, optional_path(csv), optional_path(report), overwrite)
+        predictor = self._snapshot()
         return evaluate(
-            self._current(),
+            self.store,
+            predictor,
             Path(data),
             structures,
-            tolerance_mm,
-            Path(csv) if csv else None,
-            reviewed,
-            overwrite,
-            progress,
+            options,
+            history=history,
+            reviewed=reviewed,
+            progress=progress,
         )
 
     def status(self) -> Status:
+        """The steps, the structures with their values, and the scores that were kept. It loads no model."""
         return Status.of(self._current())
 
     def rename(self, old: str, new: str) -> Status:

@@ -14,43 +14,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from medcss.errors import DataError, OutputError
-from medcss.inference import ensemble
-from medcss.inference.postprocessing import StructurePrediction
 from medcss.io.atomic import atomic_path
 from medcss.io.convert import convert
 from medcss.io.dataset import find_scans
 from medcss.io.outputs import predictions, record
-from medcss.io.volume import Mask, Volume
+from medcss.io.volume import Volume
 from medcss.pictures import overlay
-from medcss.preprocessing.grid import CroppedArray
 from medcss.steps import loading
 from tests.helpers import linux, snapshot, voxels
 from tests.io.export import write_export
 from tests.io.phantom import save
 from tests.privacy.synthetic import site_with, step
 from tests.store.test_store_faults import FAULTS, Saboteur
+from tests.thresholds import MILLILITRE, Thresholds, bright, scan
 
-MILLILITRE = np.diag([10.0, 10, 10, 1])
 RECORD = ".medcss-outputs.jsonl"
-
-
-class Thresholds:
-    def __init__(self, config, steps):
-        self.levels = {name: step.number for step in steps for name in step.record.names}
-
-    def predict(self, image):
-        self.seen.append(image)
-        findings = {}
-        for name, level in self.levels.items():
-            mask = Mask.of(image.array[0] > level)
-            findings[name] = StructurePrediction(mask, CroppedArray(mask.box, torch.ones(mask.inside.shape)))
-        return ensemble.CasePrediction(findings, {}, (), {})
-
-    def predict_after(self, image, counts):
-        return [self.predict(image) for _ in counts]
 
 
 @pytest.fixture(autouse=True)
@@ -71,14 +51,6 @@ def segmented(monkeypatch):
 def site(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return site_with(Path("site"), "liver")
-
-
-def bright(ml):
-    return 9 * (np.arange(120).reshape(4, 5, 6) < ml).astype(np.int16)
-
-
-def scan(path, ml):
-    return save(Path(path), bright(ml), MILLILITRE)
 
 
 def volumes(folder="out"):

@@ -23,11 +23,11 @@ class OutputFolder:
         _require_outside_sites(path)
         self.path, self.overwrite = path, overwrite
         self.record = OutputRecord(path)
-        self._inputs: set[object] = set()
         self.protect(inputs)
 
     def protect(self, inputs: Iterable[Path]) -> None:
-        self._inputs.update(_identity(file) for file in inputs if os.path.exists(file))  # noqa: PTH110
+        """These are the inputs from now on."""
+        self._inputs = {_identity(file) for file in inputs if os.path.exists(file)}  # noqa: PTH110
 
     def require_no_input(self, files: Iterable[Path]) -> None:
         for file in filter(self._is_input, files):

@@ -22,7 +22,9 @@ from medcss.io.outputs.write import write_csv
 
 KIND = "prediction"
 VOLUMES, VOLUMES_KIND = "volumes.csv", "table of volumes"
-COLUMNS = ("case", "structure", "volume_ml")
+COLUMNS = ("structure", "volume_ml", "confidence", "note")
+RARE_COLUMNS = ("area_mm2", "pixels", "frame")
+"""They follow only where a case has them."""
 CASES_PER_UPDATE = 20
 """Writing `volumes.csv` takes longer the more cases it has. So during a run, it waits for one new case in this many."""
 
@@ -106,8 +108,20 @@ class PredictionFolder:
             self._labels.write(self.values)
             return case, line.report
 
+    def has_had(self, job: Job) -> bool:
+        """Whether these files were once written for this very scan, by whichever steps, and wherever they are now."""
+        with self.record.reading():
+            name = self.record.names.get(job.place)
+            if name is None:
+                return False
+            line, files = self.record.cases[name.casefold()], self.files_of(self.named(job))
+            whole = line.report is not None and set(map(self.outputs.name_of, files)) <= set(line.files)
+            return whole and line.origin.scan_sha256 == job.origin.scan_sha256
+
     @contextmanager
-    def saving(self, job: Job, rows: Sequence[dict[str, Any]], report: dict[str, Any]) -> Iterator[Case]:
+    def saving(
+        self, job: Job, rows: Sequence[dict[str, Any]], report: dict[str, Any], confidence: float | None
+    ) -> Iterator[Case]:
         """Write the yielded case's files in the block. What an earlier scan or earlier steps gave goes first.
 
         `rows` are its part of `volumes.csv`, by column. `report` comes back from `up_to_date`.
@@ -121,14 +135,15 @@ class PredictionFolder:
             names = dict.fromkeys([*(earlier.files if earlier else ()), *map(self.outputs.name_of, files)])
             line = CaseLine(case=case.name, origin=job.origin, files=tuple(names))
             if earlier and earlier.origin.gives_same_result(job.origin):  # It only gains a picture or a format.
-                line = line.model_copy(update={"rows": earlier.rows, "report": earlier.report})
+                line = earlier.model_copy(update={"origin": line.origin, "files": line.files})
             self.record.append(line)
             self._unlisted += 1
             self._discard_files(line, keep=job.origin)
             with self.outputs.writing(files, job.origin):
                 yield case
             self._mention_others_files(line, job.origin)
-            self.record.append(line.model_copy(update={"rows": tuple(rows), "report": report}))
+            result = {"rows": tuple(rows), "report": report, "confidence": confidence or 0}
+            self.record.append(line.model_copy(update=result))
             if self._unlisted * CASES_PER_UPDATE >= len(self.record.cases):
                 with suppress(OutputError, PermissionError):  # It may be open in a spreadsheet. The last update tells.
                     self.update_volumes()
@@ -147,16 +162,18 @@ class PredictionFolder:
             self._discard_files(line, keep=None)
 
     def update_volumes(self) -> None:
-        """Write `volumes.csv`, with the cases of every run."""
+        """Write `volumes.csv`, with the cases of every run, the least confident first."""
         with self.record.reading():
             if not self.record.cases:
                 return
-            lines = sorted(self.record.cases.values(), key=lambda line: line.case)
-            rows = [[line.case, *(row.get(column) for column in COLUMNS[1:])] for line in lines for row in line.rows]
+            lines = sorted(self.record.cases.values(), key=lambda line: (line.confidence, line.case))
+            used = {column for line in lines for row in line.rows for column in row}
+            columns = [*COLUMNS, *filter(used.__contains__, RARE_COLUMNS)]
+            rows = [[line.case, *map(row.get, columns)] for line in lines for row in line.rows]
             origin = Origin(kind=VOLUMES_KIND, settings=hashlib.sha256(repr(rows).encode()).hexdigest())
             if self.outputs.origin_of(self.volumes) != origin:
                 with self.outputs.writing([self.volumes], origin):
-                    write_csv(self.volumes, COLUMNS, rows)
+                    write_csv(self.volumes, ["case", *columns], rows)
             self._unlisted = 0
 
     def _free_name(self, job: Job) -> str:
@@ -179,9 +196,9 @@ class PredictionFolder:
             origin = self.outputs.origin_of(file)
             if not (keep and origin and origin.gives_same_result(keep)):
                 self.outputs.discard(file, KIND)
-        if any("/" in name for name in line.files):
+        for folder in {Path(name).parent for name in line.files if "/" in name}:
             with suppress(OSError):  # It goes only if it is empty.
-                (self.outputs.path / line.case).rmdir()
+                (self.outputs.path / folder).rmdir()
 
     def _mention_others_files(self, line: CaseLine, origin: Origin) -> None:
         for name in line.files:

@@ -71,6 +71,8 @@ class CaseLine(Line):
     """Its part of `volumes.csv`."""
     report: dict[str, Any] | None = None
     """What was reported of it. None while it has no whole result."""
+    confidence: float = 0
+    """It orders the cases in `volumes.csv`."""
 
 
 class OutputRecord:
