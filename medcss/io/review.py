@@ -22,7 +22,7 @@ def without_unreviewed(
 
     kept, dropped = [], []
     for case in cases:
-        unreviewed = [own for own in case.annotations if structures(own) and _is_unreviewed(own)]
+        unreviewed = [own for own in case.annotations if structures(own) and is_unreviewed(own)]
         others = tuple(own for own in case.annotations if own not in unreviewed)
         dropped += unreviewed
         if others or not unreviewed:
@@ -41,7 +41,8 @@ def without_unreviewed(
     return tuple(kept)
 
 
-def _is_unreviewed(annotation: Annotation) -> bool:
+def is_unreviewed(annotation: Annotation) -> bool:
+    """Whether medcss drew it and nobody has changed it. A file that cannot be read is not."""
     try:
         with without_notices():
             return annotation.is_unreviewed()

@@ -157,6 +157,8 @@ def thin_structures(masks: Mapping[str, Mask], image: Volume) -> list[str]:
 
 
 def _profiles(masks: Mapping[str, Mask], image: Volume) -> dict[str, list[Profile]]:
+    if image.is_2d:  # The rows of a picture are no slices.
+        return {}
     return {
         name: [Profile(mask, image, axis) for axis in range(3)] for name, mask in masks.items() if mask.inside.any()
     }

@@ -8,8 +8,10 @@ import pytest
 from medcss.errors import DataError
 from medcss.io.check import check
 from medcss.io.dataset import find_scans, read_dataset
+from medcss.io.outputs.write import write_segmentation
 from tests.io.export import write_export
 from tests.io.phantom import numbered, phantom, save, write_datalist
+from tests.io.test_writers import segmentation_of
 
 VALUES = "ring=1,organ=2"
 PAIRS = {
@@ -20,6 +22,9 @@ PAIRS = {
     "Decathlon without JSON": ("imagesTr/c_000{}.nii.gz", "labelsTr/c_000{}.nii.gz"),
     "split within": ("images/train/c{}.nii", "labels/train/c{}.nii"),
     "split without": ("train/images/c{}.nii", "train/masks/c{}.nii"),
+    "split in the name": ("train_images/c{}.nii", "train_masks/c{}.nii"),
+    "a label's word in every name": ("images/HaN-Seg_{}.nii", "labels/HaN-Seg_{}.nii"),
+    "a remark": ("c{}.nii", "c{}_seg_final.nii"),
     "LiTS": ("volume-{}.nii", "segmentation-{}.nii"),
     "PROMISE12": ("Case0{}.mhd", "Case0{}_segmentation.mhd"),
     "KiTS": ("case_{}/imaging.nii.gz", "case_{}/segmentation.nii.gz"),
@@ -72,14 +77,9 @@ def test_labels_whose_scan_is_missing_are_named_and_go_to_no_other(layout, tmp_p
     scan_name, label_name = PAIRS[layout]
     write(tmp_path, scan_name, "", [0])
     write(tmp_path, "", label_name, [1])
-    try:
-        report = check(tmp_path, VALUES)
-    except DataError as error:
-        said = str(error)
-    else:
-        said = f"{report.cases}"
-        assert not report.cases
-    assert label_name.format(1).split("/")[-1] in said + caplog.text
+    with pytest.raises(DataError) as error:
+        read_dataset(tmp_path, VALUES)
+    assert label_name.format(1) in str(error.value) + caplog.text
 
 
 def test_frames_of_one_patient_are_cases_and_the_whole_cine_is_only_predicted(image, tmp_path):
@@ -97,6 +97,7 @@ def test_frames_of_one_patient_are_cases_and_the_whole_cine_is_only_predicted(im
         ("HGG/B_{0}/B_{0}_{1}.nii.gz", "HGG/B_{0}/B_{0}_seg.nii.gz", ("t1", "t1ce", "t2", "flair")),
         ("B-{0}/B-{0}-{1}.nii.gz", "B-{0}/B-{0}-seg.nii.gz", ("t1n", "t1c", "t2w", "t2f")),
         ("imagesTr/c{0}__{1}.nii.gz", "labelsTr/c{0}.nii.gz", ("CT", "PT")),
+        ("c{0}/study/{1}.nii.gz", "c{0}/study/SEG.nii.gz", ("CTres", "SUV")),
         ("c{0}/{1}.nii.gz", "c{0}/mask.nii.gz", ("ct", "pet")),
         ("sub-{0}/anat/sub-{0}_{1}.nii.gz", "derivatives/x/sub-{0}/anat/sub-{0}_dseg.nii.gz", ("T1w", "FLAIR")),
     ],
@@ -160,10 +161,26 @@ def test_a_test_folder_is_predicted_but_not_learned_from(tmp_path, caplog):
         read_dataset(tmp_path, VALUES)
 
 
-def test_earlier_predictions_below_the_scans_are_no_scans(tmp_path):
-    write(tmp_path, "c{}/scan.nii.gz", "out/c{}.nii.gz")
-    (tmp_path / "out/volumes.csv").touch()
-    assert [case.name for case in find_scans(tmp_path)] == ["c0", "c1"]
+@pytest.mark.parametrize("output", ["out", "c0"])
+def test_earlier_predictions_below_the_root_are_no_scans(output, masks, tmp_path, caplog):
+    write(tmp_path, "c{}/scan.nii.gz", "")
+    for case in find_scans(tmp_path):
+        write_segmentation(segmentation_of(case.load_image(), masks), case, tmp_path / output)
+    (tmp_path / output / "volumes.csv").touch()
+    assert ([case.name for case in find_scans(tmp_path)], caplog.messages) == (["c0", "c1"], [])
+
+
+def test_scans_that_all_have_a_labels_word_in_their_names_are_predicted(tmp_path):
+    write(tmp_path, "HaN-Seg_{}.nii", "")
+    assert len(find_scans(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("name", ["c/segmentations/spleen.nii.gz", "c/spleen_mask.nii.gz"])
+def test_one_structures_mask_is_not_read_as_anothers_value(name, image, masks, tmp_path):
+    save(tmp_path / "c/ct.nii.gz", image.array[0], image.affine)
+    save(tmp_path / name, masks["organ"], image.affine)
+    with pytest.raises(DataError, match="has no structure 'liver'"):
+        read_dataset(tmp_path, "liver=1")
 
 
 @pytest.mark.parametrize(

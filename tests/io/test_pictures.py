@@ -204,6 +204,19 @@ def test_a_picture_beyond_the_limit_is_refused_by_its_header(side, refusal, tmp_
     assert "which is the limit" in refusal(path)
 
 
+def test_a_png_with_a_wrong_checksum_is_refused(refusal, tmp_path):
+    content = bytearray((path := put(tmp_path / "a.png", GREY)).read_bytes())
+    content[-14] ^= 1
+    path.write_bytes(content)
+    assert "damaged" in refusal(path)
+
+
+def test_lines_in_a_picture_are_no_skipped_slices(tmp_path):
+    put(tmp_path / "a.png", GREY)
+    put(tmp_path / "a_gt.png", COLUMNS % 5 == 0)
+    assert check(tmp_path, "blob=1").cases[0].sparse == ()
+
+
 def test_a_tiff_stack_is_named_for_what_it_is(refusal, tmp_path):
     assert "several pages" in refusal(
         put(tmp_path / "a.tif", GREY, save_all=True, append_images=[Image.fromarray(GREY)])

@@ -48,9 +48,11 @@ def is_picture(path: Path) -> bool:
 
 def read_volume(path: Path) -> Stored:
     """A file's voxels and geometry. Whatever it has beyond three axes comes first."""
-    if not (suffix := suffix_of(path)):
-        raise DataError(f"{path}: {why_unread([path]) or f'is no {FORMATS} file. Convert it to one of these.'}")
-    return READERS[suffix](path)
+    if suffix := suffix_of(path):
+        return READERS[suffix](path)
+    if not path.exists():
+        raise DataError(f"{path}: no such file or folder. Restore it, or correct the path.")
+    raise DataError(f"{path}: is no {FORMATS} file. {why_unread([path]) or 'Convert it to one of these.'}")
 
 
 def with_data_files(paths: Iterable[Path]) -> tuple[Path, ...]:

@@ -15,8 +15,9 @@ from isal import isal_zlib
 from medcss.errors import DataError
 from medcss.io.formats.stored import Stored, data_file, read_voxels, require_data_file
 from medcss.io.grid import LPS, affine_of, mm_per_unit
-from medcss.io.guards import check_stored, reading
+from medcss.io.guards import check_stored, notice, reading
 
+CHUNK_BYTES = 1 << 18
 MAX_HEADER_LINES, MAX_LINE_BYTES = 4096, 1 << 16
 TYPES = {
     **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8", "FLOAT": "f4", "DOUBLE": "f8"},
@@ -81,11 +82,14 @@ def _read_voxels(path: Path, file: BinaryIO, header: dict[str, str]) -> np.ndarr
         file.seek(*((-size, os.SEEK_END) if skip < 0 else (skip, os.SEEK_SET)))
     if not deflated:
         return read_voxels(file, shape, dtype)
-    stream = isal_zlib.decompressobj()
-    voxels = bytearray(stream.decompress(file.read(), size + 1))
-    if not stream.eof:
+    stream, voxels, done = isal_zlib.decompressobj(), np.empty(size + 1, np.uint8), 0
+    while not stream.eof and done <= size and (chunk := file.read(CHUNK_BYTES)):
+        part = stream.decompress(chunk, size + 1 - done)
+        voxels[done : done + len(part)] = np.frombuffer(part, np.uint8)
+        done += len(part)
+    if not stream.eof or done != size:
         raise EOFError("the voxels do not end where the header says")
-    return np.frombuffer(voxels, dtype).reshape(shape, order="F")
+    return voxels[:size].view(dtype).reshape(shape, order="F")
 
 
 def _affine(path: Path, header: dict[str, str]) -> np.ndarray | None:
@@ -93,6 +97,8 @@ def _affine(path: Path, header: dict[str, str]) -> np.ndarray | None:
     dimensions = len(header["DimSize"].split())
     if not (spacing := header.get("ElementSpacing") or header.get("ElementSize")):
         return None
+    if dimensions > 2 and "TransformMatrix" not in header:
+        notice(f"{path}: has no TransformMatrix; its axes are taken to run to the left, the back and the head")
     directions = np.array(header.get("TransformMatrix", "").split() or np.eye(dimensions), float)
     steps = directions.reshape(dimensions, dimensions) * np.array(spacing.split(), float)[:, None]
     origin = np.array(header.get("Offset", "").split() or np.zeros(dimensions), float)

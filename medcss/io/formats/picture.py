@@ -96,6 +96,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 f"{path}: holds several pages or frames, and no geometry. "
                 "Save each as a picture of its own, or the stack as NIfTI or NRRD with its voxel size."
             )
+        if picture.format == "PNG":  # Decoding does not test the checksums, and verifying uses the picture up.
+            picture.verify()
+            picture = Image.open(file, formats=KINDS)
         yield picture
 
 

@@ -7,11 +7,13 @@ store, TotalSegmentator's masks and DICOM exports, also with labels in volume fi
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from medcss.errors import DataError
 from medcss.io.case import Case, Lost, Unreadable
 from medcss.io.formats.files import entries, is_picture, readable, stem_of, suffix_of, with_data_files
+from medcss.io.formats.label_files import MaskFile
 from medcss.io.formats.scan import FileScan
 from medcss.io.guards import notice
 from medcss.io.layouts.grouping import FoundScan, group_scans
@@ -27,8 +29,11 @@ from medcss.io.layouts.naming import (
 )
 from medcss.io.layouts.pairing import Pair, ScanIndex, annotations_of
 from medcss.io.names import ValueTable, listed
+from medcss.io.review import is_unreviewed
 from medcss.io.walk import is_document, mention_unread, walk
 
+VOLUMES = "volumes.csv"
+"""It marks a folder that `predict` wrote to."""
 TEST_FOLDERS = {"test", "testing"}
 
 
@@ -39,14 +44,17 @@ def folder_cases(root: Path, given: ValueTable, *, all_scans: bool) -> list[Case
     taken = set(with_data_files(file.path for file in volumes))
     others = [path for path in files if path not in taken and not suffix_of(path)]
     series = _dicom_scans(root, others, with_labels=not all_scans)
-    labels = [file for file in volumes if file.is_label]
-    images = _images(root, [file for file in volumes if not file.is_label], beside_dicom=bool(series))
+    labels = _labels(volumes)
+    if all_scans and not series and len(labels) == len(volumes):  # The word may be part of every scan's name.
+        labels = [file for file in labels if file.path.parent != root or file.is_slicer_segmentation]
+    not_scans = {*labels, *(results := _results(root, volumes))}
+    images = _images(root, [file for file in volumes if file not in not_scans], beside_dicom=bool(series))
     masks = _masks_beside_a_scan(images, labels, at_root=not all_scans)
     scans = [*group_scans(root, [file for file in images if file not in masks], labels), *series]
-    labels += [replace(file, in_label_folder=True) for file in images if file in masks]
+    labels += [replace(file, in_label_folder=True) for file in images if file in masks and not all_scans]
     cases = _labelled(root, scans, labels, Legends(root, given), all_scans=all_scans)
     used = {file for case in cases.values() for file in case.files}
-    mention_unread(root, (file.path for file in volumes if file.path not in used and not _is_result(root, file.path)))
+    mention_unread(root, (file.path for file in volumes if file.path not in used and file not in results))
     learning = [case for scan, case in cases.items() if TEST_FOLDERS.isdisjoint(map(str.lower, scan.address))]
     if all_scans or not learning or len(learning) == len(cases):
         return list(cases.values())
@@ -70,11 +78,28 @@ def _searched(root: Path) -> list[Path]:
     return list(walk(root))
 
 
+def _labels(files: Sequence[NamedFile]) -> list[NamedFile]:
+    """Where folders sort the files, those count, and elsewhere a word in a file's name."""
+    is_sorted = any(file.in_label_folder for file in files)
+    return [
+        file
+        for file in files
+        if file.in_label_folder
+        or file.is_slicer_segmentation
+        or (file.label_words and not (is_sorted and file.in_image_folder))
+    ]
+
+
+def _results(root: Path, files: Iterable[NamedFile]) -> set[NamedFile]:
+    """The masks that `predict` wrote into folders below `root`. They are no scans, and need no mention."""
+    has_table = cache(lambda folder: root in folder.parents and (folder / VOLUMES).is_file())
+    near_table = (file for file in files if any(map(has_table, file.path.parents[:2])))
+    return {file for file in near_table if is_unreviewed(MaskFile(file.path, ()))}
+
+
 def _images(root: Path, files: Sequence[NamedFile], *, beside_dicom: bool) -> list[NamedFile]:
     """The files that are scans. Pictures beside volumes are not, nor is what lies below loose scans or DICOM."""
-    files = [
-        file for file in files if not (file.address and _is_result(root, file.path)) and _is_anatomical(root, file)
-    ]
+    files = [file for file in files if _is_anatomical(root, file)]
     volumes = [file for file in files if not is_picture(file.path)]
     if volumes or beside_dicom:
         files = [file for file in files if not is_picture(file.path) or file.in_image_folder]
@@ -89,11 +114,6 @@ def _is_anatomical(root: Path, file: NamedFile) -> bool:
     parts = file.path.parent.relative_to(root).parts
     in_datatype = len(parts) > 1 and parts[-2].startswith(("sub-", "ses-"))
     return parts[:1] != ("derivatives",) and not (in_datatype and parts[-1] not in BIDS_FOLDERS)
-
-
-def _is_result(root: Path, path: Path) -> bool:
-    """Whether it is in a folder that `predict` wrote to, or with `--separate` in one just below."""
-    return any((folder / "volumes.csv").is_file() for folder in path.parents[:2] if root in folder.parents)
 
 
 def _masks_beside_a_scan(images: Sequence[NamedFile], labels: Sequence[NamedFile], *, at_root: bool) -> set[NamedFile]:
@@ -133,16 +153,16 @@ def _labelled(
     lost: dict[FoundScan, Case] = {}
     strict = {scan.address: scan.case.scan.files[0].parent for scan in scans if scan.needs_label}
     for label in labels:
-        if all_scans and (label.path.parent / "volumes.csv").is_file():
+        if all_scans and (label.path.parent / VOLUMES).is_file():
             continue  # An earlier prediction is no input, and may be replaced.
         if pair := index.pair(label):
             pairs[pair.scan].append(pair)
         elif not all_scans and (problem := _why_no_scan(label, index, strict.get(label.address))):
             case = Case(label.stem, str(label.path), Lost((label.path,), problem), (Unreadable(label.path, problem),))
             lost[FoundScan(case, label.address, ())] = case
-    cases = {}
+    cases, endings = {}, {pair.structure for own in pairs.values() for pair in own}
     for scan, own in pairs.items():
-        annotations = scan.case.annotations or annotations_of(own, legends)
+        annotations = scan.case.annotations or annotations_of(own, legends, endings)
         if not annotations and scan.needs_label:
             image = scan.case.scan.files[0]
             expected = image.parent.with_name("labels") / image.name

@@ -19,6 +19,8 @@ from medcss.io.names import listed
 
 MANY_SEQUENCES = 3
 """So many files that differ only in their sequence are one scan, even where nothing else says so."""
+AUTOPET = ("ctres", "suv")
+"""The two of autoPET's four files that lie on the grid of its labels."""
 FRAME = re.compile(r"frame\d+|4d")
 
 
@@ -84,6 +86,8 @@ def _joined(root: Path, groups: Sequence[Sequence[NamedFile]]) -> list[FoundScan
     """Every scan gets the sequences that most have, in one order."""
     sets = Counter(frozenset(file.sequence for file in group) for group in groups if len(group) > 1)
     usual = sorted(max(sets, key=lambda sequences: (sets[sequences], len(sequences))))
+    if set(usual) >= set(AUTOPET):
+        usual = list(AUTOPET)
     if names := channel_names(usual):
         usual = [sequence for _, sequence in sorted(zip(map(get_args(ChannelName).index, names), usual, strict=True))]
     notice(f"{root}: each case's files are read as the channels {listed(usual)}")

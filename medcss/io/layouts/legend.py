@@ -101,13 +101,20 @@ class Legends:
 
     def of(self, folder: Path) -> Legend:
         if folder not in self._found:
-            legend = legend_beside(folder, self.given)
-            if legend.declared is None:
-                legend = self._from_text(folder) or (legend if folder == self.root else self.of(folder.parent))
+            try:
+                legend = self._in(folder)
+            except DataError:
+                if not self.given:
+                    raise
+                legend = None  # The user's values need no table.
+            if legend is None:
+                legend = Legend(folder, {}, self.given) if folder == self.root else self.of(folder.parent)
             self._found[folder] = legend
         return self._found[folder]
 
-    def _from_text(self, folder: Path) -> Legend | None:
+    def _in(self, folder: Path) -> Legend | None:
+        if (folder / LABELS_JSON).is_file():
+            return legend_beside(folder, self.given)
         texts = [path for path in entries(folder) if path.suffix.lower() in TABLE_SUFFIXES and path.is_file()]
         texts.sort(key=lambda path: not re.search("label|seg|lut|colo", path.name, re.I))
         tables = {path: table for path in texts[:MAX_TABLES_TRIED] if (table := _read_table(path))}
@@ -115,8 +122,6 @@ class Legends:
             return None
         (path, table), *others = tables.items()
         if any(other != table for _, other in others):
-            if self.given:
-                return None
             raise DataError(f"{listed(tables)}: name the label values differently. Keep one, or give --structures a=1.")
         return Legend(path, table, self.given)
 

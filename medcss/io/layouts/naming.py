@@ -11,8 +11,9 @@ LABEL_WORD = re.compile(r"gts?|d?segs?|segm|segmentations?|ma?sks?|labels?|label
 IMAGE_WORD = re.compile(r"imgs?|images?|imaging|vol|volumes?|scans?", re.I)
 FILLER_WORD = re.compile(r"desc|manual", re.I)
 """Of the names of BIDS derivatives."""
-SEQUENCE = re.compile(r"ct|pe?t|suv|mri?|t[12](w|c|ce|gd|n|f)?|flair|adc|dwi|hbv|pdw?", re.I)
+SEQUENCE = re.compile(r"ct|ctres|pe?t|suv|mri?|t[12](w|c|ce|gd|n|f)?|flair|adc|dwi|hbv|pdw?", re.I)
 NNUNET_FOLDER = re.compile(r"(images|labels)(Tr|Va|Ts)", re.I)
+SPLIT_WORD = re.compile(r"train(ing)?|val(idation)?|test(ing)?", re.I)
 SPLITS = {"tr": (), "va": ("validation",), "ts": ("test",)}
 BIDS_FOLDERS = ("anat", "ct", "pet")
 
@@ -46,13 +47,14 @@ def is_image_folder(name: str) -> bool:
 
 def _is_role_folder(name: str, role: re.Pattern[str]) -> bool:
     words = words_of(match[1] if (match := NNUNET_FOLDER.fullmatch(name)) else name)
+    words = [word for word in words if not SPLIT_WORD.fullmatch(word)]
     return len(words) == 1 and bool(role.fullmatch(words[0]))
 
 
 def address_of(folder: Path, root: Path) -> Key:
     """The folders that lead to a case, without those that only sort its files.
 
-    `train/images`, `labels/train` and MONAI Label's `train/labels/final` all have the address `("train",)`.
+    `train/images`, `labels/train`, `train_masks` and MONAI Label's `train/labels/final` all have `("train",)`.
     """
     parts = list(folder.relative_to(root).parts)
     if parts[:1] == ["derivatives"]:
@@ -63,7 +65,9 @@ def address_of(folder: Path, root: Path) -> Key:
         is_datatype = part in BIDS_FOLDERS and before.startswith(("sub-", "ses-"))
         if match := NNUNET_FOLDER.fullmatch(part):
             address += SPLITS[match[2].lower()]
-        elif not (is_label_folder(part) or is_image_folder(part) or is_tag or is_datatype):
+        elif is_label_folder(part) or is_image_folder(part):
+            address += key_of(part)
+        elif not (is_tag or is_datatype):
             address.append(part)
     return tuple(address)
 
@@ -90,9 +94,12 @@ class NamedFile:
         return stem_of(self.path)
 
     @property
-    def is_label(self) -> bool:
-        has_word = any(map(LABEL_WORD.fullmatch, words_of(self.stem)))
-        return self.in_label_folder or has_word or suffix_of(self.path).startswith(".seg")
+    def label_words(self) -> list[str]:
+        return [word.casefold() for word in words_of(self.stem) if LABEL_WORD.fullmatch(word)]
+
+    @property
+    def is_slicer_segmentation(self) -> bool:
+        return suffix_of(self.path).startswith(".seg")
 
     @property
     def sequence(self) -> str:

@@ -1,13 +1,13 @@
 """Which scan each file of labels was drawn on, by their names and folders. A label that may fit two fits neither."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from medcss.io.case import Annotation
 from medcss.io.formats.label_files import LabelMap, MaskFile
 from medcss.io.layouts.grouping import FoundScan
-from medcss.io.layouts.legend import Legends
+from medcss.io.layouts.legend import Legend, Legends
 from medcss.io.layouts.naming import Key, NamedFile, key_of, own_words
 from medcss.io.names import fold
 
@@ -70,15 +70,20 @@ class ScanIndex:
         return None
 
 
-def annotations_of(pairs: Sequence[Pair], legends: Legends) -> tuple[Annotation, ...]:
-    """One scan's labels. A file that is named after a structure is its mask, unless values are named otherwise."""
+def annotations_of(pairs: Sequence[Pair], legends: Legends, endings: Collection[str]) -> tuple[Annotation, ...]:
+    """One scan's labels. `endings` are the `structure` of every pair in its data set."""
     annotations = []
-    structures = {fold(pair.structure) for pair in pairs}
     for pair in pairs:
         path = pair.label.path
         legend = legends.of(path.parent)
         annotation = legend.annotation(path)
-        by_value = legend.names and len(pairs) == 1 and structures.isdisjoint(map(fold, legend.names))
-        is_mask = pair.structure and isinstance(annotation, LabelMap) and not by_value
+        is_mask = pair.structure and isinstance(annotation, LabelMap) and not _is_remark(pair, legend, endings)
         annotations.append(MaskFile(path, (pair.structure,)) if is_mask else annotation)
     return tuple(annotations)
+
+
+def _is_remark(pair: Pair, legend: Legend, endings: Collection[str]) -> bool:
+    """Whether the name's ending is no structure, as `final` in `case7_seg_final`, since the values have other names."""
+    is_label_map = any(not word.startswith(("mask", "msk")) for word in pair.label.label_words)
+    names = set(map(fold, legend.names))
+    return is_label_map and len(endings) == 1 and bool(names) and fold(pair.structure) not in names
