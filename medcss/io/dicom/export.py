@@ -133,7 +133,7 @@ def export_cases(root: Path, files: Iterable[Path], *, with_labels: bool) -> lis
     mention_unread(root if root.is_dir() or root in export.others else root.parent, export.others)
     if with_labels:
         names = dict(_with_labelled_frames_apart(names, export.drawings))
-    annotations = _match(export, list(names)) if with_labels and names else {}
+    annotations = match_labels(export, list(names)) if with_labels and names else {}
     cases = [Case(name, scan.series.patient, scan, tuple(annotations.get(scan, ()))) for scan, name in names.items()]
     claimed = {problem for scan in names if isinstance(scan, DicomScan) for problem in scan.problems}
     lost = {file.path.parent: file for file in reversed(export.bad_slices) if file.problem not in claimed}
@@ -238,7 +238,8 @@ def _problems_beside(frames: Sequence[Frame], bad: Sequence[Unreadable]) -> list
     return [file.problem for file in bad if file.path.parent in folders]
 
 
-def _match(export: DicomExport, scans: Sequence[Source]) -> dict[Source, list[Annotation]]:
+def match_labels(export: DicomExport, scans: Sequence[Source]) -> dict[Source, list[Annotation]]:
+    """For each scan, the labels of an export that were drawn on it."""
     matched: dict[Source, list[Annotation]] = {scan: [] for scan in scans}
     by_uid = defaultdict(list)
     for number, scan in enumerate(scans if export.drawings else ()):

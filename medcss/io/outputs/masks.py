@@ -88,7 +88,7 @@ def _of_dicom(path: Path, cases: Sequence[Case]) -> Masks:
     """RTSTRUCT and SEG files belong to the series that they refer to, whatever their names."""
     if all(isinstance(case.scan, FileScan) for case in cases):
         return {}
-    from medcss.io.dicom.export import DicomExport, _match  # pydicom takes a while to import
+    from medcss.io.dicom.export import DicomExport, match_labels  # pydicom takes a while to import
     from medcss.io.dicom.pictures import DicomPicture
     from medcss.io.dicom.series import DicomScan
 
@@ -96,5 +96,5 @@ def _of_dicom(path: Path, cases: Sequence[Case]) -> Masks:
     for file in walk(path):
         export.add(file)
     owners = {case.scan: case for case in cases if isinstance(case.scan, DicomScan | DicomPicture)}
-    matched = _match(export, list(owners)) if owners else {}
+    matched = match_labels(export, list(owners)) if owners else {}
     return {owners[scan]: tuple(annotations) for scan, annotations in matched.items() if annotations}
