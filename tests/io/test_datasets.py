@@ -139,6 +139,7 @@ def test_a_datalist_as_windows_saves_it_reads_like_a_clean_one(medcss, tmp_path)
         ("[" * 100_000, "not valid JSON"),
         ("[1]", "not a datalist"),
         ('{"training": [{"label": "a"}]}', "training.0.image"),
+        ('{"modality": {"0": null}}', "(modality.0: Input should be a valid string)"),
         ('{"labels": {"liver": "one"}}', "'liver' needs"),
         ('{"labels": {"1": "a", "1": "b"}}', "'1' is there twice"),
         ('{"training": ["a.nii", "./a.nii"]}', "more than once"),

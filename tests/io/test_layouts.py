@@ -225,6 +225,13 @@ def test_each_dialect_of_dataset_json(content, tmp_path):
     assert_paired(read_dataset(tmp_path, VALUES if content is ENTRIES else None))
 
 
+def test_files_that_datalists_describe_are_not_learned_without_them(tmp_path):
+    write_datalist(tmp_path, 2).rename(tmp_path / "step0.json")
+    (tmp_path / "other.json").write_text('[{"case_id": 1}]')
+    with pytest.raises(DataError, match=r"Name one of them: step0\.json\.$"):
+        read_dataset(tmp_path, VALUES)
+
+
 def test_a_datalist_may_name_dicom_folders(tmp_path):
     write(tmp_path, "scans/c{}/", "masks/c{}.nii.gz")
     entries = [{"image": f"scans/c{n}", "label": f"masks/c{n}.nii.gz"} for n in range(2)]

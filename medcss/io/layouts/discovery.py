@@ -15,8 +15,11 @@ from medcss.io.formats.unsupported import why_unread
 from medcss.io.guards import notice
 from medcss.io.layouts.datalist import datalist_cases
 from medcss.io.layouts.folders import file_case, folder_cases
+from medcss.io.layouts.schema import read_datalist
 from medcss.io.names import ValueTable, listed
 from medcss.io.walk import walk
+
+MAX_DATALISTS_TRIED = 20
 
 
 def discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, ...]:
@@ -26,6 +29,9 @@ def discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, .
     if (path / "dataset.json").is_file():
         path = path / "dataset.json"
     if path.is_dir():
+        if not all_scans and not (path / "images").is_dir() and (datalists := _datalists_in(path)):
+            # They may name values, patients and test cases, which the files alone would not show.
+            raise DataError(f"{path}: is described by datalists. Name one of them: {listed(datalists)}.")
         cases = folder_cases(path, given, all_scans=all_scans)
     elif path.suffix.lower() == ".json":
         cases = datalist_cases(path, given, with_test=all_scans)
@@ -34,6 +40,15 @@ def discover(path: Path, given: ValueTable, *, all_scans: bool) -> tuple[Case, .
     if not cases:
         raise DataError(f"{path}: holds no scan that medcss reads. {_remedy_for_no_scan(path)}")
     return with_distinct_names(_with_file_scans(cases, allow_cine=True) if all_scans else _in_one_colour(path, cases))
+
+
+def _datalists_in(folder: Path) -> list[str]:
+    names = []
+    for path in [path for path in entries(folder) if path.suffix.lower() == ".json"][:MAX_DATALISTS_TRIED]:
+        with suppress(DataError):
+            datalist = read_datalist(path)
+            names += [path.name] if any(entry.label for entry in (*datalist.training, *datalist.test)) else []
+    return names
 
 
 def _file_cases(path: Path, *, with_labels: bool) -> list[Case]:
@@ -71,8 +86,7 @@ def _with_file_scans(cases: Sequence[Case], **changes: int) -> list[Case]:
 def _remedy_for_no_scan(path: Path) -> str:
     if unsupported := why_unread(walk(path)):
         return unsupported
-    datalists = [entry.name for entry in entries(path) if entry.suffix.lower() == ".json"]
-    if datalists:
+    if datalists := _datalists_in(path):
         return f"Name one of its datalists: {listed(datalists)}."
     hidden = [entry.name for entry in sorted(path.glob(".*")) if entry.is_dir()]
     if hidden:

@@ -21,7 +21,6 @@ from pydantic import (
 from medcss.errors import DataError
 from medcss.io.guards import reading
 from medcss.io.names import fold
-from medcss.records import explain
 
 MAX_JSON_BYTES = 32 << 20
 MODALITIES = {
@@ -111,9 +110,17 @@ def read_datalist(path: Path, *, wrap: str | None = None) -> Datalist:
             content = json.loads(text, object_pairs_hook=without_repeats, parse_float=_number)
             return Datalist.model_validate({wrap: content} if wrap else content)
         except ValidationError as error:
-            raise DataError(f"{path}: not a datalist ({explain(error)[:400]}). Correct these entries.") from None
+            raise DataError(f"{path}: not a datalist ({_first_fault(error)}). Correct that entry.") from None
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path}: not valid JSON ({error}). Correct it, and save it as UTF-8.") from None
+
+
+def _first_fault(error: ValidationError) -> str:
+    """Where it is in the file, without the names of the types that pydantic tried there."""
+    fault = error.errors()[0]
+    keys = [str(key) for key in fault["loc"] if not re.fullmatch(r"int|constrained-str|.*\[.*", str(key))]
+    reason = "should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
+    return f"{'.'.join(keys)[:200] or 'its content'}: {reason}"
 
 
 def _number(text: str) -> int | float:
