@@ -10,7 +10,7 @@ from scipy import ndimage
 from medcss.errors import DataError
 from medcss.io.channel_names import channel_names, for_step, missing_channels, sequence_name
 from medcss.io.dataset import find_scans, read_dataset
-from medcss.io.dicom.export import listed_scan
+from medcss.io.dicom.export import listed_labels, listed_scan
 from medcss.io.outputs.write import write_segmentation
 from medcss.io.volume import Volume
 from tests.io.export import ct_slices, item, make_uid, row_contours, save, save_all, structure_set
@@ -135,6 +135,15 @@ def test_listed_folders_are_channels_in_the_order_given(pet_ct, image):
     assert np.abs(scan.array[1] - image.array[0, ::-2, ::2, ::-2]).max() < 0.1
     with pytest.raises(DataError, match="frames of reference differ"):
         listed_scan([pet_ct / "9", save_all(pet_ct / "other", pet_of(image, patient="P2"))]).load()
+
+
+def test_a_listed_structure_set_may_lie_on_any_channel(pet_ct, masks):
+    for folders, expected in (("94", masks["organ"]), ("49", masks["organ"][::-2, ::2, ::-2])):
+        scan = listed_scan([pet_ct / folder for folder in folders])
+        [labels] = listed_labels(pet_ct / "RS", scan)
+        assert np.array_equal(labels.read(scan.load(), ["organ"]).masks["organ"].full(), expected)
+    assert listed_labels(pet_ct / "RS", scan, annotated=["liver"])[0].names == []
+    assert "is no RTSTRUCT or SEG" in listed_labels(pet_ct / "9/IM0000", scan)[0].problem
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,10 @@ def _reason(name: str, kind: str, types: set[str]) -> str | None:
 def _rare(kinds: Mapping[str, str], patients: Mapping[str, set[str]]) -> dict[str, str]:
     """A target is rare in one patient of several. Anything else is only in a cohort that is large enough to tell."""
     total = len(set().union(*patients.values()))
+    enough = min(max(2, RARE_SHARE * total), NEVER_RARE)
     rare = {}
     for name, kind in kinds.items():
-        count, is_target = len(patients[name]), TARGET.search(kind + name)
-        if total >= (2 if is_target else FEWEST_PATIENTS_FOR_RARITY) and count < min(
-            max(2, RARE_SHARE * total), NEVER_RARE
-        ):
-            rare[name] = f"in {count} of {total} patients"
+        can_tell = total >= (2 if TARGET.search(kind + name) else FEWEST_PATIENTS_FOR_RARITY)
+        if can_tell and len(patients[name]) < enough:
+            rare[name] = f"in {len(patients[name])} of {total} patients"
     return rare

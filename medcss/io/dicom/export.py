@@ -18,7 +18,7 @@ from medcss.io.dicom.pictures import DicomPicture, Plane
 from medcss.io.dicom.series import DicomScan, Series
 from medcss.io.dicom.splitting import in_one_plane, volumes_of, with_cines_joined
 from medcss.io.guards import notice, reading
-from medcss.io.names import listed
+from medcss.io.names import fold, listed
 from medcss.io.walk import mention_unread, walk
 
 SCANS = (DicomScan, DicomPicture)
@@ -157,6 +157,23 @@ def listed_scan(paths: Sequence[Path]) -> Scan:
         problem = "their frames of reference differ, so their positions do not compare. Register them first."
         return Lost(tuple(paths), f"{listed(paths)}: {problem}")
     return replace(scans[0], channels=tuple(scans))
+
+
+def listed_labels(path: Path, scan: Scan, annotated: Sequence[str] | None = None) -> tuple[Annotation, ...]:
+    """The labels that an RTSTRUCT or SEG has on any channel of a `listed_scan`: all, or only the `annotated`."""
+    if not isinstance(scan, SCANS):
+        return (Unreadable(path, f"{path}: has no DICOM scan that can be read to lie on. List its series."),)
+    export = DicomExport(with_labels=True)
+    export.add(path)
+    channels: Sequence[Source] = scan.channels if isinstance(scan, DicomScan) and scan.channels else [scan]
+    found = [labels for own in match_labels(export, channels).values() for labels in own]
+
+    def placed(labels: DrawnLabels) -> DrawnLabels:
+        names = [name for name in labels.names if annotated is None or fold(name) in map(fold, annotated)]
+        return replace(labels.only(names), is_on_other_channel=labels.scan is not channels[0])
+
+    problem = f"{path}: is no RTSTRUCT or SEG with labels on {scan.files[0].parent}. List those that were drawn on it."
+    return tuple(placed(own) if isinstance(own, DrawnLabels) else own for own in found) or (Unreadable(path, problem),)
 
 
 def files_at(root: Path, files: Iterable[Path]) -> Iterable[Path]:
