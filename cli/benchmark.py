@@ -1,6 +1,7 @@
 """The papers' experiments: `benchmark`."""
 
-from contextlib import nullcontext
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,7 @@ app = typer.Typer()
 
 PROTOCOL = "Classes by step, as 15-1 or 10-5-5. For medical, structures by step, as liver/left_kidney,spleen."
 METHOD = "branch (default), moments, star, pmcd, star-m, finetune, joint, lwf, mib, plop, ssul or dkd."
+PRESET = "small (default), for a CPU, or paper, the method's published recipe."
 ABLATION = "For star: no-replay, no-br, no-ocfm or no-sad. For pmcd: kd-only or static-prototypes."
 
 
@@ -29,12 +31,12 @@ def benchmark(
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="Where results go.")] = None,
     method: Annotated[str | None, typer.Option(metavar="M", help=METHOD)] = None,
     setting: Annotated[str, typer.Option(metavar="S", help="overlapped or disjoint.")] = "overlapped",
-    preset: Annotated[str, typer.Option(metavar="NAME", help="small, for a CPU, or the paper's: paper.")] = "small",
+    preset: Annotated[str | None, typer.Option(metavar="NAME", help=PRESET)] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings that override the preset.")] = None,
     ablation: Annotated[str | None, typer.Option(metavar="NAME", help=ABLATION)] = None,
     iterations: Annotated[int | None, typer.Option(metavar="N", min=1, help="Updates a step.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="In place of the preset's.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print each step's classes and images.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the schedule.")] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -55,26 +57,31 @@ def benchmark(
         iterations=iterations,
         seed=seed,
     )
+
+    def announce(steps: list["Planned"]) -> None:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            _print_plan(job.recipe(), steps)
+
     if dry_run:
-        (print_json if as_json else _print_plan)(job.plan())
+        (print_json if as_json else announce)(job.plan())
         return
     if output is None:
         raise ConfigError("there is nowhere to put the results. Pass -o DIR, or --dry-run.")
     first = Ranks.current().first
     with progress_bar() if first else nullcontext(silent) as progress:
-        results = job.run(output, progress, overwrite=overwrite)
+        results = job.run(output, progress, overwrite=overwrite, announce=announce)
     if first and as_json:
         print_json(results)
     elif first:
         _print_results(results, output)
 
 
-def _print_plan(steps: list["Planned"]) -> None:
+def _print_plan(recipe: str, steps: list["Planned"]) -> None:
     def brief(names: tuple[str, ...]) -> str:
         return ", ".join(names) if len(names) <= 5 else f"{len(names)}, from {names[0]} to {names[-1]}"
 
-    rows = ((index, step.images, brief(step.classes)) for index, step in enumerate(steps))
-    print_table("Steps", ("step", "images", "classes"), rows)
+    rows = ((index, step.images, step.updates, brief(step.classes)) for index, step in enumerate(steps))
+    print_table(recipe, ("step", "images", "updates", "classes"), rows)
 
 
 def _print_results(results: "Results", output: Path) -> None:

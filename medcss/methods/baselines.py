@@ -14,6 +14,8 @@ class Baselines(Record):
     dkd_weight: NonNegativeFloat = 5.0
     dkd_first_positive_weight: PositiveFloat = 2.0
     dkd_positive_weight: PositiveFloat = 1.0
+    dkd_kaiming_init: bool = False
+    """Whether the decoder and the first heads start as in DKD's released code."""
     freeze_norms: bool = True
     """Whether fine-tuning, LwF, MiB and PLOP keep BatchNorm as the first step left it. The other methods always do."""
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from medcss.methods.base import Method
+from medcss.methods.base import Method, Task
 from medcss.methods.baselines import settings_of
 from medcss.methods.batch import Batch
+from medcss.methods.initialisation import kaiming_init
 from medcss.methods.losses import bce, soft_dice
 from medcss.models.network import Network
 
@@ -27,6 +28,11 @@ def reasoning_scores(features: torch.Tensor, heads: Iterable[nn.Module]) -> torc
 
 class Dkd(Method):
     """An auxiliary head learns that everything seen so far is negative. Each new head starts as its copy."""
+
+    def __init__(self, network: Network, task: Task) -> None:
+        super().__init__(network, task)
+        if settings_of(self.config).dkd_kaiming_init and not self.teacher:
+            kaiming_init(network.decoder, network.heads, network.get_submodule("auxiliary"))
 
     @classmethod
     @torch.no_grad()

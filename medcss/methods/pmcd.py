@@ -12,6 +12,7 @@ from torch.nn import functional
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
 from medcss.methods.batch import Batch
+from medcss.methods.class_features import class_features
 from medcss.methods.losses import cells, on_grid, soft_dice
 from medcss.methods.softmax import NEVER, SoftmaxMethod, new_class_ce, pool_unknown, unbiased_background_ce
 from medcss.models.network import Output
@@ -82,7 +83,11 @@ class Pmcd(SoftmaxMethod):
             total = total + mean(unbiased_background_ce(log_p, batch), unlabelled)
         if taught is None:
             return total
-        kd = mean(distillation(logits, taught, settings.kd_temperature) * unlabelled, unlabelled)
+        divergences = distillation(logits, taught, settings.kd_temperature) * unlabelled
+        if settings.old_pixel_mean:
+            kd = divergences.sum() / unlabelled.sum().clamp_min(1)
+        else:
+            kd = mean(divergences, unlabelled)
         total = total + settings.kd_weight * (settings.kd_temperature**2 if settings.kd_t_squared else 1) * kd
         if settings.prototype_weight:
             with torch.autocast(logits.device.type, enabled=False):
@@ -95,7 +100,7 @@ class Pmcd(SoftmaxMethod):
             if settings.prototype_update == "phase":
                 self.prototypes = momentum_update(self.prototypes, self.sums, self.counts, settings.momentum)
             means = dict(zip(self.task.old, self.prototypes.cpu().numpy(), strict=True))
-        batches = [[(f.sum(0), len(f)) for f in classes] for _, classes in self.class_features(self._features)]
+        batches = [[(f.sum(0), len(f)) for f in classes] for _, classes in class_features(self, self._features)]
         for name, *parts in zip(self.task.new, *batches, strict=True):
             means[name] = sum(total for total, _ in parts) / max(sum(count for _, count in parts), 1)
         return Statistics({name: Prototype.of(mean[None]) for name, mean in means.items()})
@@ -115,6 +120,8 @@ class Pmcd(SoftmaxMethod):
             groups = torch.cat([background, cells(on_grid(batch.targets, features))], dim=1)
             prototypes = torch.cat([prototypes, groups.T @ vectors.detach()])
         loss = prototype_contrast(vectors, members, prototypes, settings.prototype_temperature)
+        if settings.old_pixel_mean:
+            loss = loss * members.sum() / unlabelled.sum().clamp_min(1)
         sums, counts = members.T @ vectors.detach(), members.sum(0)
         self.sums += sums
         self.counts += counts

@@ -48,8 +48,10 @@ class Ssul(Method):
         if not self.teacher:
             return super().start_training()
         self.network.eval().requires_grad_(False)
-        heads = nn.ModuleList([self.network.heads[0], self.network.heads[-1]]).train().requires_grad_(True)
-        return [{"params": list(heads.parameters()), "lr": self.config.training.later_lr}]
+        # BatchNorm stays frozen even in the two heads that train.
+        heads = nn.ModuleList([self.network.heads[0], self.network.heads[-1]])
+        convolutions = nn.ModuleList(layer for layer in heads.modules() if isinstance(layer, nn.Conv2d))
+        return [{"params": list(convolutions.requires_grad_(True).parameters()), "lr": self.config.training.later_lr}]
 
     def loss(self, batch: Batch) -> torch.Tensor:
         output = self.network(batch.images)

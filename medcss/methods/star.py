@@ -14,9 +14,12 @@ from torch.nn import functional
 
 from medcss.memory.prototype import Prototype
 from medcss.memory.statistics import Statistics
-from medcss.methods.base import Method
+from medcss.methods.base import Method, Task
 from medcss.methods.batch import Batch, sent
+from medcss.methods.class_features import by_area, by_centre, class_features
+from medcss.methods.initialisation import kaiming_init
 from medcss.methods.losses import bce, cells, on_grid, soft_dice
+from medcss.models.network import Network
 from medcss.models.resizing import resize
 
 TEACHER_LOGIT = 0.5
@@ -123,15 +126,23 @@ class Star(Method):
     recordable = True
     replay: Replay
     repetition: float
+    batch_size: float
+    """The mean size of the batches for which the replay was counted."""
     kept = Counts({}, 0)
+
+    def __init__(self, network: Network, task: Task) -> None:
+        super().__init__(network, task)
+        if self.config.star.kaiming_init:
+            kaiming_init(network.heads[-1], *([] if self.teacher else [network.decoder]))
 
     @torch.no_grad()
     def prepare(self) -> None:
         if not self.teacher:
             return
         task, settings = self.task, self.config.star
-        prototypes, counts = task.memory.prototypes, []
+        prototypes, counts, images = task.memory.prototypes, [], 0
         for batch in task.epoch():
+            images += len(batch.images)
             taught = self.teach(batch)
             classes = functional.pad(taught.logits, (0, 0, 0, 0, 0, 1), value=TEACHER_LOGIT)
             said = on_grid(classes, taught.features).argmax(1).flatten()
@@ -143,6 +154,7 @@ class Star(Method):
         missing, self.kept = correct_counts(stored, seen, len(task.new), overlapped=task.overlapped)
         rates = {name: settings.replay * count / len(counts) for name, count in missing.classes.items()}
         self.replay = Replay.of(prototypes, rates, task.hardware.device)
+        self.batch_size = images / len(counts)
         self.repetition = settings.background_repetition * missing.background / max(background, 1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
@@ -157,7 +169,9 @@ class Star(Method):
         features, old = output.features.float(), taught.logits.amax(1, keepdim=True) > TEACHER_LOGIT
         background = on_grid(batch.unlabelled * ~old * batch.annotated, features)
         replayed = functional.linear(self.replay.draw(), head.weight.flatten(1), head.bias).float()
-        total = mbce(image, replayed, self.replay.shares, head(output.features).float(), background, self.repetition)
+        # A rank that has only a share of the batch must replay only that share.
+        shares = self.replay.shares * (len(features) / self.batch_size)
+        total = mbce(image, replayed, shares, head(output.features).float(), background, self.repetition)
         held = batch.unlabelled * old
         if settings.ocfm_on_spread:
             # Nothing else stops an old class from flooding the background, since no loss reads the old heads.
@@ -170,7 +184,8 @@ class Star(Method):
     def remember(self) -> Statistics:
         background = 0.0
         prototypes: dict[str, Prototype] = {}
-        for count, classes in self.class_features(lambda output: output.features):
+        rule = by_centre if self.config.star.prototype_cells == "centre" else by_area
+        for count, classes in class_features(self, lambda output: output.features, rule):
             background += count
             for name, found in zip(self.task.new, map(Prototype.of, classes), strict=True):
                 prototypes[name] = prototypes[name] + found if name in prototypes else found

@@ -72,7 +72,7 @@ def load_encoder(model: Architecture, weights: str) -> Encoder:
     _check_name(model.encoder)
     if weights == "random":
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)  # torch.manual_seed would also reseed every GPU, for good.
             return Encoder(_create(model), model)
     tensors = _read(download_weights(model.encoder) if weights == "hub" else Path(weights))
     try:

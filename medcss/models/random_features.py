@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from medcss.memory.moments import RIDGE, Moments
 from medcss.models.device import Hardware
 from medcss.preprocessing.plan import Preprocessing
 
@@ -40,8 +41,23 @@ class Maps:
         return self.positions.shape[:3]
 
 
-class RandomFeatures:
-    """φ = [1, ReLU(Pf + b)], where f joins the encoder's stages, intensity patches at three scales, and position."""
+class RandomLayer:
+    """φ = [1, ReLU(Pf + b)] for any f, given the (input, unit) matrix P. The bias is drawn from `random`."""
+
+    def __init__(self, projection: np.ndarray, random: np.random.RandomState, hardware: Hardware) -> None:
+        projection, bias = LEVELS * projection, LEVELS * 0.5 * random.randn(projection.shape[1])
+        projection[:, 0], bias[0] = 0, LEVELS
+        self.projection, self.bias = (
+            torch.from_numpy(array).to(hardware.device, hardware.dtype) for array in (projection, bias)
+        )
+
+    def levels(self, inputs: torch.Tensor) -> torch.Tensor:
+        """LEVELS·φ of (sample, input) features, as (sample, unit) whole numbers."""
+        return torch.addmm(self.bias, inputs, self.projection).clamp_(0, 127).round_()
+
+
+class RandomFeatures(RandomLayer):
+    """φ for scans, where f joins the encoder's stages, intensity patches at three scales, and position."""
 
     def __init__(self, stages: Sequence[int], intensities: int, positions: int, hardware: Hardware) -> None:
         self.intensities, self.hardware = intensities, hardware
@@ -53,11 +69,7 @@ class RandomFeatures:
         reads[random.randint(len(groups), size=SIZE), np.arange(SIZE)] = True
         shares = reads / np.sqrt(reads.sum(0))
         blocks = [random.randn(width, SIZE) * gain * share for (width, gain), share in zip(groups, shares, strict=True)]
-        projection, bias = np.concatenate(blocks), 0.5 * random.randn(SIZE)
-        projection[:, 0], bias[0] = 0, 1
-        self.projection, self.bias = (
-            torch.from_numpy(LEVELS * array).to(hardware.device, hardware.dtype) for array in (projection, bias)
-        )
+        super().__init__(np.concatenate(blocks), random, hardware)
 
     def maps(self, images: torch.Tensor, stages: Sequence[torch.Tensor]) -> Maps:
         intensities, positions = images.tensor_split([self.intensities], dim=1)
@@ -90,8 +102,7 @@ class RandomFeatures:
         scales = zip(maps.means, SCALES, strict=True)
         patches = [read(part, row + n * around[:, None], column + n * around) for part, n in scales]
         parts = [*map(enlarged, maps.units), *patches, read(maps.positions, row, column)]
-        inputs = torch.cat([part.flatten(1) for part in parts], dim=1)
-        return torch.addmm(self.bias, inputs, self.projection).clamp_(0, 127).round_()
+        return self.levels(torch.cat([part.flatten(1) for part in parts], dim=1))
 
 
 def _box_mean(maps: torch.Tensor, side: int) -> torch.Tensor:
@@ -112,6 +123,17 @@ def gram(levels: torch.Tensor) -> torch.Tensor:
     if levels.device.type == "cpu":
         return torch.from_numpy((array := levels.numpy()).T @ array)  # NumPy computes only one triangle.
     return levels.T @ levels
+
+
+def moments_of(names: Sequence[str], levels: torch.Tensor, targets: torch.Tensor) -> Moments:
+    """G, in float64, and Q of samples with these (sample, unit) levels and (sample, column) targets."""
+    sums = Moments.of(names, gram(levels).cpu().numpy(), (targets.T @ levels.float()).T.cpu().numpy())
+    return Moments(sums.structures, sums.gram.astype(np.float64) / LEVELS**2, sums.targets / LEVELS)
+
+
+def solution(moments: Moments, device: torch.device, ridge: float = RIDGE) -> torch.Tensor:
+    """The (unit, column) weights that turn levels into scores."""
+    return torch.from_numpy(moments.solve(ridge) / LEVELS).to(device, torch.float32)
 
 
 def on_cells(maps: torch.Tensor, view: Preprocessing) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """One method on one protocol, from the data set's folder to results."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,12 +33,44 @@ RESULT_FILES = ("results.json", "results.md", "steps.png", "predictions.png")
 
 @dataclass(frozen=True)
 class Planned:
+    """One step of a run: its classes, its training images or scans, and the updates that it trains for."""
+
     classes: tuple[str, ...]
     images: int
+    updates: int
 
 
 class Benchmark:
-    """The arguments are those of `medcss benchmark`."""
+    """One method on one class-incremental protocol, as `medcss benchmark` runs it.
+
+    Args:
+        dataset: "voc", "ade" or "medical".
+        root: The data set's folder.
+        protocol: The classes by step, as "15-1" or "10-5-5". For "medical", the structures: "liver/kidney,spleen".
+        method: A site's method or a baseline. It defaults to the config's, and else to "branch".
+        setting: "overlapped", or "disjoint" to leave out the images that show a future class.
+        preset: "small" for a CPU, or "paper" for the method's published recipe. It defaults to the config's, and else
+            to "small".
+        config: A TOML file of settings that override the preset.
+        ablation: The name of a part of STAR or PMCD to switch off, such as "no-replay".
+        iterations: The updates of every step, in place of the preset's schedule.
+        seed: In place of the preset's.
+
+    Raises:
+        ConfigError: If an argument or a setting is not valid. The data are first read by `plan` or `run`.
+
+    Example:
+        A list of each image's classes, counted from 0, is enough to plan a run:
+
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as root:
+        ...     _ = pathlib.Path(root, "train_cls.txt").write_text("a 0 14\\nb 14 19\\nc 3\\n")
+        ...     steps = Benchmark("voc", root, "19-1", method="star", preset="paper").plan()
+        >>> steps[1]
+        Planned(classes=('tvmonitor',), images=1, updates=60)
+
+        On the data set itself, `run("runs/star").miou.all` is the mean IoU after the last step, in percent.
+    """
 
     def __init__(
         self,
@@ -47,7 +80,7 @@ class Benchmark:
         *,
         method: str | None = None,
         setting: str = "overlapped",
-        preset: str = "small",
+        preset: str | None = None,
         config: str | Path | None = None,
         ablation: str | None = None,
         iterations: int | None = None,
@@ -63,18 +96,59 @@ class Benchmark:
         self.setting = "disjoint" if dataset == "medical" else setting
 
     def plan(self) -> list[Planned]:
-        """The classes and the number of training images of each step. For this, a list of classes can stand in."""
+        """Return each step's classes, images and updates, without training.
+
+        For "voc" and "ade", `root` may hold just train_cls.txt, the list of each image's classes. The images that
+        STAR-M keeps are then not counted in the updates.
+
+        Raises:
+            DataError: If `root` lacks a file, or holds a wrong label.
+        """
         if self.dataset == "medical" or not (self.root / CLASS_LIST).is_file():
-            return [Planned(step.classes, step.images) for step in self._study().steps]
+            return _planned(self._study())
         contents, names = read_class_list(self.root / CLASS_LIST, self.dataset), class_names(self.dataset, self.root)
         choose = partial(step_images, contents, disjoint=self.setting == "disjoint")
         groups = class_groups(self.protocol, CLASS_COUNTS[self.dataset])
-        return [Planned(names[new.start : new.stop], len(choose(new))) for new in groups]
+        if self.experiment.method == "joint":
+            groups = [range(1, len(names))]
+        counts = [len(choose(new)) for new in groups]
+        return [
+            Planned(names[new.start : new.stop], images, self.experiment.updates(step, images))
+            for step, (new, images) in enumerate(zip(groups, counts, strict=True))
+        ]
 
-    def run(self, output: str | Path, progress: Progress = silent, *, overwrite: bool = False) -> Results:
-        """Train the steps that `output` lacks, and write results.json, results.md, steps.png and predictions.png.
+    def recipe(self) -> str:
+        """Return one line that says what runs: the method, preset, encoder, crops and optimiser."""
+        experiment, photos, training = self.experiment, self.experiment.photos, self.experiment.training
+        on_photos = self.dataset != "medical"
+        frozen = experiment.frozen_encoder if on_photos else not experiment.kind.trains_encoder
+        title = f"{experiment.method} {self.ablation or ''}".strip()
+        parts = [f"{title} at the {experiment.preset} preset", f"{'frozen ' * frozen}{experiment.model.encoder}"]
+        if "weights" in experiment.kind.stores:
+            if on_photos:
+                parts.append(f"batches of {photos.batch} crops of {photos.crop} pixels")
+            later = f", then {training.later_lr:g}" if experiment.kind.trains_encoder else ""
+            parts.append(f"{training.optimiser} at {training.lr:g}{later}")
+        return "; ".join(parts)
 
-        `overwrite` allows replacing files of those names that medcss did not write, or that were changed since.
+    def run(
+        self,
+        output: str | Path,
+        progress: Progress = silent,
+        *,
+        overwrite: bool = False,
+        announce: Callable[[list[Planned]], None] | None = None,
+    ) -> Results:
+        """Train and score the steps for which `output` has no checkpoint, and return the results of all.
+
+        Args:
+            output: The folder for results.json, results.md, steps.png, predictions.png and the checkpoints.
+            progress: Called with the step's name and the share of it that is done.
+            overwrite: Also replace result files that medcss did not write, or that were changed since.
+            announce: Called with the plan before any training.
+
+        Raises:
+            MedcssError: If the data are wrong, a result file may not be replaced, or training diverges.
         """
         ranks, study, output = Ranks.current(), self._study(), Path(output)
         for index, step in enumerate(study.steps):
@@ -83,6 +157,8 @@ class Benchmark:
         folder, files = OutputFolder(output, overwrite=overwrite), [output / name for name in RESULT_FILES]
         origin = origin_from("benchmark result", self.root)
         folder.require_free(files, origin.kind)
+        if announce and ranks.first:
+            announce(_planned(study))
         output.mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(output, self.experiment, study.steps, [self.dataset, self.setting, ranks.size])
         done = self._resume(study, checkpoints)
@@ -160,6 +236,10 @@ class Benchmark:
             published=papers if self.setting == "overlapped" else (),
             settings=self.experiment.model_dump(mode="json"),
         )
+
+
+def _planned(study: Study) -> list[Planned]:
+    return [Planned(step.classes, step.images, step.updates) for step in study.steps]
 
 
 def _write(results: Results, output: Path) -> None:

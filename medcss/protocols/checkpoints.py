@@ -1,4 +1,4 @@
-"""Finished steps on disk, named after everything that went into them. That is how runs resume and share."""
+"""Checkpoints of finished steps. Each is named by a hash of its settings and data, so runs resume and share them."""
 
 import hashlib
 import json
@@ -18,12 +18,21 @@ from medcss.protocols.study import ProtocolStep, Tensors
 
 FOLDER = "checkpoints"
 SAME_START = {"lwf": "finetune", "mib": "finetune", "plop": "finetune"}
+NO_EFFECT: dict[str, Any] = {"photos": {"workers", "cache_gib", "cache_folder"}}
+"""Settings that change no result."""
 LATER_ONLY: dict[str, Any] = {
     "kept_images": True,
     "schedule": {"later_iterations"},
     "training": {"later_lr", "new_head_lr_factor"},
     "star": {"replay", "background_repetition", "ocfm_weight", "sad_weight"},
-    "pmcd": {"kd_weight", "kd_temperature", "prototype_weight", "prototype_temperature", "prototype_update"},
+    "pmcd": {
+        "kd_weight",
+        "kd_temperature",
+        "prototype_weight",
+        "prototype_temperature",
+        "prototype_update",
+        "old_pixel_mean",
+    },
     "baselines": {"lwf_weight", "mib_weight", "pod_feature_weight", "pod_logit_weight", "dkd_weight", "freeze_norms"},
 }
 """Settings that a first step does not read."""
@@ -35,10 +44,10 @@ class Checkpoints:
     def __init__(self, output: Path, experiment: Experiment, steps: Sequence[ProtocolStep], context: object) -> None:
         self.output = output.absolute()
         start = (SAME_START | {"star-m": "star"}).get(experiment.method, experiment.method)
-        first = experiment.model_dump(mode="json", exclude=LATER_ONLY) | {"method": start}
+        first = experiment.model_dump(mode="json", exclude=NO_EFFECT | LATER_ONLY) | {"method": start}
         sha, self.paths = hashlib.sha256(), []
         for index, step in enumerate(steps):
-            settings = experiment.model_dump(mode="json") if index else first
+            settings = experiment.model_dump(mode="json", exclude=NO_EFFECT) if index else first
             sha.update(json.dumps([context, settings, step.classes, step.fingerprint]).encode())
             self.paths.append(self.output / FOLDER / f"step{index}-{sha.hexdigest()[:16]}.safetensors")
 

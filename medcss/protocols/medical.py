@@ -34,10 +34,10 @@ class MedicalStudy(Study):
         self.experiment, self.learned = experiment, list[FittedStep]()
         self.cohorts, self.test = _read(root, protocol, experiment)
         self.old = self.cohorts[0].structures
-        self.lengths = [experiment.schedule.length(step, ITERATIONS_AN_EPOCH) for step in range(len(self.cohorts))]
+        lengths = [experiment.schedule.length(step, ITERATIONS_AN_EPOCH) for step in range(len(self.cohorts))]
         if experiment.method == "joint":
             everyone = tuple(case for cohort in self.cohorts for case in cohort.cases)
-            self.cohorts, self.lengths = [Dataset(everyone, self.test.structures)], [sum(self.lengths)]
+            self.cohorts, lengths = [Dataset(everyone, self.test.structures)], [sum(lengths)]
         self.steps, kept = [], list[Case]()
         for index, cohort in enumerate(self.cohorts):
             self.cohorts[index] = Dataset(cases := (*cohort.cases, *kept), cohort.structures)
@@ -45,9 +45,9 @@ class MedicalStudy(Study):
                 holders = [range(len(cohort.cases)), range(len(cohort.cases), len(cases))]
                 kept = [cases[n] for n in keep_images(holders, experiment.kept_images, experiment.seed)]
             files = fingerprint(path for case in (*cases, *self.test.cases) for path in case.files)
-            self.steps.append(
-                ProtocolStep(cohort.structures, len(cohort.cases), files, sum(case.size_bytes for case in kept))
-            )
+            updates = lengths[index] if "weights" in experiment.kind.stores else 0
+            kept_bytes = sum(case.size_bytes for case in kept)
+            self.steps.append(ProtocolStep(cohort.structures, len(cohort.cases), updates, files, kept_bytes))
 
     def learn(self, step: int, report: Report) -> None:
         if step == 0:
@@ -56,7 +56,7 @@ class MedicalStudy(Study):
             self.experiment,
             self.cohorts[step],
             self.learned,
-            TrainingBudget(iterations=self.lengths[step]),
+            TrainingBudget(iterations=self.steps[step].updates or None),
             seed=self.experiment.seed,
             progress=lambda activity, share: report(share),
         )

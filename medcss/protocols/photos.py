@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from medcss.protocols.closed_form import ClosedForm
 from medcss.protocols.layouts import CLASS_COUNTS, VOID, Photo, class_names, read_photos
+from medcss.protocols.learner import PhotoLearner
 from medcss.protocols.pictures import draw_photos
 from medcss.protocols.results import Overlap
 from medcss.protocols.settings import Experiment
 from medcss.protocols.splits import class_groups, keep_images, step_images
 from medcss.protocols.study import ProtocolStep, Report, Study, Tensors, fingerprint
-from medcss.protocols.trained import Trained
 from medcss.training.distributed import Ranks
 
 SHOWN = 12
@@ -31,11 +30,11 @@ class PhotoStudy(Study):
         if experiment.method == "joint":
             self.groups = [range(1, len(self.names))]
         contents = [photo.classes() for photo in training]
-        for photo in self.validation:
-            photo.classes()  # A wrong label shows now, and not after hours of training.
+        # Read now, so that a wrong label does not show only after hours of training.
+        self.validation_contents = [photo.classes() for photo in self.validation]
         self.photos: list[list[Photo]] = []
         self.steps, kept = [], list[int]()
-        for new in self.groups:
+        for step, new in enumerate(self.groups):
             own = step_images(contents, new, disjoint=disjoint)
             chosen = sorted({*own, *kept})
             if experiment.method == "star-m":
@@ -44,13 +43,12 @@ class PhotoStudy(Study):
             self.photos.append([training[index] for index in chosen])
             kept_bytes = sum(path.stat().st_size for path in _files([training[index] for index in kept]))
             files = _files([*self.photos[-1], *self.validation])
-            self.steps.append(ProtocolStep(self.names[new.start : new.stop], len(own), fingerprint(files), kept_bytes))
+            names, updates = self.names[new.start : new.stop], experiment.updates(step, len(chosen))
+            self.steps.append(ProtocolStep(names, len(own), updates, fingerprint(files), kept_bytes))
 
     @cached_property
-    def learner(self) -> Trained | ClosedForm:
-        if self.experiment.method == "moments":
-            return ClosedForm(self.experiment, self.groups)
-        return Trained(self.experiment, self.groups, overlapped=not self.disjoint)
+    def learner(self) -> PhotoLearner:
+        return PhotoLearner(self.experiment, self.groups, self._view, overlapped=not self.disjoint)
 
     def learn(self, step: int, report: Report) -> None:
         self.learner.learn(step, self.photos[step], report)
@@ -64,27 +62,35 @@ class PhotoStudy(Study):
     def score(self, step: int) -> dict[str, Overlap]:
         ranks, classes = Ranks.current(), self.groups[step].stop
         counts = torch.zeros(classes, classes, dtype=torch.long)
-        for photo in ranks.share(self.validation):
-            image, truth = self._view(photo)
+        for photo in ranks.share(self.tested(step)):
+            image, label = self._view(photo)
+            truth = torch.from_numpy(np.array(label)).long()
             truth[(truth >= classes) & (truth != VOID)] = 0 if self.dataset == "voc" else VOID
             counts += confusion(truth, self.learner.predict(photo, image).cpu(), classes)
         return overlaps(ranks.sum(counts), self.names)
+
+    def tested(self, step: int) -> Sequence[Photo]:
+        """The validation photographs on which `step` is scored."""
+        if not self.experiment.photos.test_seen_only:
+            return self.validation
+        seen = step_images(self.validation_contents, range(1, self.groups[step].stop), disjoint=False)
+        return [self.validation[index] for index in seen]
 
     def draw(self, path: Path) -> None:
         rows = []
         for photo in self.validation[:: max(1, len(self.validation) // SHOWN)][:SHOWN]:
             image, truth = self._view(photo)
-            rows.append((np.array(image), truth.numpy(), self.learner.predict(photo, image).cpu().numpy()))
+            rows.append((np.array(image), np.array(truth), self.learner.predict(photo, image).cpu().numpy()))
         draw_photos(rows, self.names, path)
 
-    def _view(self, photo: Photo) -> tuple[Image.Image, torch.Tensor]:
-        """What is scored."""
+    def _view(self, photo: Photo) -> tuple[Image.Image, Image.Image]:
+        """The part of the photograph, and of its label, that is scored."""
         image, label = photo.read()
         if self.experiment.photos.centre_crop:
             square = (self.experiment.photos.test_side,) * 2
             image = ImageOps.fit(image, square, Image.Resampling.BILINEAR)
             label = ImageOps.fit(label, square, Image.Resampling.NEAREST)
-        return image, torch.from_numpy(np.array(label)).long()
+        return image, label
 
 
 def confusion(truth: torch.Tensor, found: torch.Tensor, classes: int) -> torch.Tensor:

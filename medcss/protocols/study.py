@@ -1,4 +1,4 @@
-"""What the runner asks of an experiment, whether on photographs or on scans."""
+"""The interface that a benchmark runs, on photographs and on scans alike."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -22,8 +22,9 @@ Report = Callable[[float], None]
 class ProtocolStep:
     classes: tuple[str, ...]
     images: int
+    updates: int
     fingerprint: str
-    """It changes if the step's data do."""
+    """The paths, sizes and dates of the step's files."""
     kept_bytes: int = 0
     """Of the images that STAR-M keeps after this step."""
 
@@ -42,7 +43,7 @@ class Study(ABC):
 
     @abstractmethod
     def restore(self, step: int, state: Tensors) -> None:
-        """Take up the state that `step` ended in."""
+        """Load the state in which `step` ended."""
 
     @abstractmethod
     def score(self, step: int) -> dict[str, Overlap]:
@@ -54,7 +55,7 @@ class Study(ABC):
 
 
 def as_tensor(statistics: Statistics) -> torch.Tensor:
-    """The very bytes that a site would store."""
+    """The statistics, encoded as a site would store them."""
     return torch.frombuffer(bytearray(encode_statistics(statistics)), dtype=torch.uint8)
 
 

@@ -12,6 +12,8 @@ import safetensors.torch
 import torch
 from torch import distributed
 
+from medcss.errors import ConfigError
+
 T = TypeVar("T")
 
 PATIENCE = timedelta(hours=12)
@@ -32,7 +34,7 @@ class Ranks:
             return cls()
         if not distributed.is_initialized():
             if cuda := torch.cuda.is_available():
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+                torch.cuda.set_device(_own_gpu())
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=PATIENCE)
             atexit.register(distributed.destroy_process_group)
         return cls(distributed.get_rank(), distributed.get_world_size())
@@ -91,3 +93,15 @@ class Ranks:
         data = bytearray(own if self.rank == source else int(length))
         distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
         return bytes(data)
+
+
+def _own_gpu() -> int:
+    """This process's GPU. NCCL cannot put two processes on one, so then all on this machine refuse to start."""
+    own, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", own + 1))
+    if processes > gpus:
+        raise ConfigError(
+            f"torchrun started {processes} processes on a machine with {gpus} GPU(s), and each needs its own. Pass"
+            f' --nproc-per-node {gpus}, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+    return own

@@ -19,6 +19,9 @@ decoder_widths = []
 stem_widths = []
 feature_width = 16
 [training]
+optimiser = "adamw"
+weight_decay = 0.01
+warmup = 0.05
 lr = 0.02
 later_lr = 0.02
 new_head_lr_factor = 5
@@ -31,11 +34,18 @@ later_iterations = 40
 crop = 32
 test_side = 32
 batch = 4
+centre_crop = true
+frozen_encoder = false
+[star]
+kaiming_init = false
+prototype_cells = "area"
 [closed_form]
 long_side = 140
 features = 96
 [baselines]
+dkd_first_positive_weight = 4
 dkd_positive_weight = 8
+dkd_kaiming_init = false
 [only.ssul.schedule]  # its network is frozen after the first step, so that must not specialise too far
 iterations = 25
 later_iterations = 100
@@ -45,6 +55,8 @@ encoder_lr_factor = 0.1
 [plan]
 batch = 4
 patch = 32
+[only.branch.photos]
+crop = 70
 [only.joint.schedule]
 iterations = 70
 [only.medical.training]

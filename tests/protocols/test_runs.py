@@ -1,6 +1,7 @@
 """Results, resuming and presets."""
 
 import json
+import shutil
 from statistics import fmean
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from medcss.config import PRESETS
+from medcss.errors import TrainingError
 from medcss.methods.base import Task
 from medcss.methods.registry import METHODS
 from medcss.models.device import Hardware
@@ -16,8 +19,8 @@ from medcss.models.network import Inputs, Network
 from medcss.protocols.benchmark import Benchmark
 from medcss.protocols.edges import follow_edges
 from medcss.protocols.layouts import read_photos
-from medcss.protocols.loader import Loader
-from medcss.protocols.photos import confusion, overlaps
+from medcss.protocols.loader import Crops, Loader
+from medcss.protocols.photos import PhotoStudy, confusion, overlaps
 from medcss.protocols.settings import PAPERS, load_experiment
 
 from .generated import write_ade
@@ -86,17 +89,19 @@ def test_a_first_step_is_shared_only_where_it_is_the_same(voc, tiny, tmp_path):
 
 @pytest.mark.usefixtures("no_pictures")
 def test_a_damaged_checkpoint_is_named(medcss, voc, tiny, tmp_path):
-    command = ("benchmark", "voc", voc, "--protocol", "offline", "--config", tiny, "--iterations", 1, "-o", tmp_path)
+    output = tmp_path / "run"  # A run also looks into the folders beside its own.
+    command = ("benchmark", "voc", voc, "--protocol", "offline", "--config", tiny, "--iterations", 1, "-o", output)
     medcss(*command)
-    next(tmp_path.glob("checkpoints/*")).write_bytes(b"cut")
+    next(output.glob("checkpoints/*")).write_bytes(b"cut")
     assert "checkpoint is damaged" in medcss(*command, code=1).err
 
 
 @pytest.mark.usefixtures("no_pictures")
 def test_edited_results_are_kept_until_the_user_says_otherwise(medcss, voc, tiny, tmp_path):
-    command = ("benchmark", "voc", voc, "--protocol", "offline", "--config", tiny, "--iterations", 1, "-o", tmp_path)
+    output = tmp_path / "run"  # A run also looks into the folders beside its own.
+    command = ("benchmark", "voc", voc, "--protocol", "offline", "--config", tiny, "--iterations", 1, "-o", output)
     medcss(*command)
-    (page := tmp_path / "results.md").write_text("my notes")
+    (page := output / "results.md").write_text("my notes")
     assert "was changed" in medcss(*command, code=1).err and page.read_text() == "my notes"
     medcss(*command, "--overwrite")
     assert page.read_text().startswith("# voc")
@@ -119,7 +124,8 @@ def test_a_border_moves_to_the_photographs_edge():
 @pytest.mark.parametrize("augmentation", ["resized-crop", "scale-and-crop"])
 def test_labels_stay_on_their_pixels_and_show_only_the_new_classes(voc, tiny, augmentation):
     experiment = load_experiment("voc", "star", "small", tiny, None, {"photos": {"augmentation": augmentation}})
-    batches = list(Loader(read_photos("voc", voc, "training"), range(1, 2), experiment, 0, torch.device("cpu")).epoch())
+    crops = Crops(read_photos("voc", voc, "training"), experiment.photos, (0, 0))
+    batches = list(Loader(crops, range(1, 2), experiment, torch.device("cpu")).epoch())
     images, targets = (torch.cat([getattr(batch, part) for batch in batches]) for part in ("images", "targets"))
     red, labelled = (images[:, 0] > 0.8) & (images[:, 1] < -0.7), targets[:, 0] > 0
     assert len(images) == 14
@@ -131,6 +137,42 @@ def test_every_paper_preset_loads(method):
     voc, ade = (load_experiment(dataset, method, "paper", None, None, {}) for dataset in ("voc", "ade"))
     assert voc.model.encoder.startswith("resnet101")
     assert voc != ade
+
+
+@pytest.mark.parametrize("dataset", ["voc", "ade"])
+@pytest.mark.parametrize("paper", sorted(set(PAPERS.values())))
+def test_a_papers_file_means_its_recipe_under_any_name(tmp_path, dataset, paper):
+    file = shutil.copy(PRESETS / f"paper_{paper}.toml", tmp_path / "mine.toml")
+    for method in (None, *(method for method in PAPERS if PAPERS[method] == paper)):
+        named = Benchmark(dataset, tmp_path, "offline", method=method or paper, preset="paper").experiment
+        assert Benchmark(dataset, tmp_path, "offline", method=method, config=file).experiment == named
+        assert named.schedule.iterations is None and not named.frozen_encoder
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [(("--preset", "small"), "Drop --preset"), (("--method", "branch"), "paper_star.toml")]
+)
+def test_a_papers_file_is_never_run_at_the_small_preset(medcss, voc, options, expected):
+    command = ("benchmark", "voc", voc, "--protocol", "18-1", "--config", PRESETS / "paper_star.toml", "--dry-run")
+    assert expected in medcss(*command, *options, code=1).err
+
+
+@pytest.mark.parametrize(("options", "stream"), [((), "out"), (("--json",), "err")])
+def test_a_run_prints_its_schedule_before_it_trains(medcss, voc, tmp_path, monkeypatch, options, stream):
+    def fail(*arguments):
+        raise TrainingError("stopped")
+
+    monkeypatch.setattr(PhotoStudy, "learn", fail)
+    command = ("benchmark", "voc", voc, "--protocol", "18-1", "--config", PRESETS / "paper_pmcd.toml", "-o", tmp_path)
+    printed = getattr(medcss(*command, *options, code=1), stream)
+    assert "pmcd at the paper preset; resnet101.tv_in1k; batches of 16 crops of 512 pixels" in printed
+    assert ["2", "6", "50", "tvmonitor"] in [line.split() for line in printed.splitlines()]
+
+
+def test_the_papers_score_a_step_only_on_images_with_a_seen_class(voc):
+    for recipe, expected in (("paper", [6, 7, 7]), ("small", [7, 7, 7])):
+        study = PhotoStudy("voc", voc, "18-1", load_experiment("voc", "star", recipe, None, None, {}), disjoint=False)
+        assert [len(study.tested(step)) for step in range(3)] == expected
 
 
 @pytest.mark.parametrize(

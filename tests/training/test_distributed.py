@@ -125,5 +125,15 @@ def test_add_stores_one_step_with_the_statistics_of_one_process(folder, tmp_path
     assert Site.open(folder / "site").evaluate(folder / "scans" / "test.json").mean_dice > 0.5
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_every_rank_refuses_to_start_with_too_few_gpus(medcss, tmp_path, monkeypatch, rank):
+    for name, value in {"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 3, "LOCAL_RANK": rank}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    error = medcss("benchmark", "voc", tmp_path, "--protocol", "18-1", "-o", tmp_path / "out", code=1).err
+    assert "3 processes on a machine with 2 GPU(s)" in error
+
+
 if __name__ == "__main__":
     work(Path(sys.argv[1]))
