@@ -98,7 +98,7 @@ def _print_check(report: "CheckReport") -> None:
     def row(case: "CaseFacts") -> tuple[object, ...]:
         channels = ", ".join(case.channel_names) or case.channels
         scan = (case.modality or "-", channels, _by(case.shape), _by(case.spacing_mm or ()) or "unknown")
-        return case.name, case.patient, *scan, f"{len(case.volumes_ml)} of {len(report.structures)}"
+        return case.name, case.patient, *scan, f"{len(case.sizes)} of {len(report.structures)}"
 
     print_table(
         f"Cases: {len(report.cases)}. Patients: {report.patients}.",

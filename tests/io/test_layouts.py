@@ -205,6 +205,24 @@ def test_values_are_named_by_a_table_beside_the_labels_or_above(name, text, tmp_
         read_dataset(tmp_path)
 
 
+def test_monai_labels_index_names_the_values_of_each_file(tmp_path):
+    write(tmp_path, *PAIRS["MONAI Label"])
+    image, masks = phantom(1)
+    save(
+        tmp_path / "labels/final/c1.nii.gz",
+        np.roll(masks["organ"] + 2 * masks["ring"], 1, 1).astype("u1"),
+        image.affine,
+    )
+    objects = {
+        case: {"labels": {"final": {"ext": ".nii.gz", "info": {"label_info": [{"name": n, "idx": 1} for n in names]}}}}
+        for case, names in {"c0": ["ring", "organ"], "c1": ["background", "organ", "ring"]}.items()
+    }
+    (tmp_path / "datastore_v2.json").write_text(json.dumps({"name": "new-dataset", "objects": objects}))
+    assert_paired(read_dataset(tmp_path))
+    with pytest.raises(DataError, match=r"c1.nii.gz: datastore_v2.json says that 'organ' is 1"):
+        read_dataset(tmp_path, VALUES)
+
+
 ENTRIES = [{"image": f"./imagesTr/c{n}.nii.gz", "label": f"./labelsTr/c{n}.nii.gz"} for n in range(2)]
 NUMBERED = {f"c{n}": {"images": [f"imagesTr/c{n}_0000.nii.gz"], "label": f"labelsTr/c{n}.nii.gz"} for n in range(2)}
 

@@ -225,4 +225,5 @@ def test_a_tiff_stack_is_named_for_what_it_is(refusal, tmp_path):
 
 def test_real_ultrasound_pictures_are_counted_in_pixels(real_data, medcss):
     result = medcss("check", real_data / "fetal_head/test")
+    assert "1 of 1" in result.out
     assert ("median (pixels)" in result.out, "(ml)" in result.out, result.err) == (True, False, "")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from medcss.io.formats.files import entries
 from medcss.io.formats.label_files import MAX_VALUE, LabelMap, slicer_segments, with_values
 from medcss.io.formats.segments import drawn_values, has_default_names, with_table_names
 from medcss.io.guards import reading
+from medcss.io.layouts.monai_label import INDEX, names_in_store
 from medcss.io.layouts.schema import read_datalist
 from medcss.io.names import ValueTable, fold, listed
 
@@ -98,6 +100,20 @@ class Legends:
     def __init__(self, root: Path, given: ValueTable) -> None:
         self.root, self.given = root, given
         self._found: dict[Path, Legend] = {}
+
+    @cached_property
+    def _in_store(self) -> dict[Path, list[str]]:
+        return names_in_store(self.root)
+
+    def of_file(self, path: Path) -> Legend:
+        """Raises DataError if MONAI Label's index names the file's values, and the user's contradict those."""
+        if not (names := self._in_store.get(path)):
+            return self.of(path.parent)
+        given = {fold(name): values for name, values in self.given.items()}
+        for value, name in enumerate(names, start=1):
+            if value not in given.get(fold(name), (value,)):
+                raise DataError(f"{path}: {INDEX} says that '{name}' is {value} there. Give --structures no values.")
+        return Legend(self.root / INDEX, {str(value): [name] for value, name in enumerate(names, start=1)}, self.given)
 
     def of(self, folder: Path) -> Legend:
         if folder not in self._found:

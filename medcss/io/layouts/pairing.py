@@ -75,7 +75,7 @@ def annotations_of(pairs: Sequence[Pair], legends: Legends, endings: Collection[
     annotations = []
     for pair in pairs:
         path = pair.label.path
-        legend = legends.of(path.parent)
+        legend = legends.of_file(path)
         annotation = legend.annotation(path)
         is_mask = pair.structure and isinstance(annotation, LabelMap) and not _is_remark(pair, legend, endings)
         annotations.append(MaskFile(path, (pair.structure,)) if is_mask else annotation)

@@ -94,6 +94,15 @@ class Datalist(Lenient):
 
 def read_datalist(path: Path, *, wrap: str | None = None) -> Datalist:
     """Parse a datalist or, with `wrap`, a file that holds only that key's value."""
+    content = read_json(path)
+    try:
+        return Datalist.model_validate({wrap: content} if wrap else content)
+    except ValidationError as error:
+        raise DataError(f"{path}: not a datalist ({_first_fault(error)}). Correct that entry.") from None
+
+
+def read_json(path: Path) -> Any:
+    """The content of a data set's JSON file, without spaces around its keys."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -107,10 +116,7 @@ def read_datalist(path: Path, *, wrap: str | None = None) -> Datalist:
             raise DataError(f"{path}: larger than {MAX_JSON_BYTES >> 20} MiB, so it is no datalist. Check the path.")
         try:
             text = path.read_text(encoding="utf-8-sig")
-            content = json.loads(text, object_pairs_hook=without_repeats, parse_float=_number)
-            return Datalist.model_validate({wrap: content} if wrap else content)
-        except ValidationError as error:
-            raise DataError(f"{path}: not a datalist ({_first_fault(error)}). Correct that entry.") from None
+            return json.loads(text, object_pairs_hook=without_repeats, parse_float=_number)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path}: not valid JSON ({error}). Correct it, and save it as UTF-8.") from None
 
