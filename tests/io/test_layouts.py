@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from pydicom import dcmread
 
 from medcss.errors import DataError
 from medcss.io.check import check
@@ -254,6 +255,14 @@ def test_a_datalist_may_name_dicom_folders(tmp_path):
     write(tmp_path, "scans/c{}/", "masks/c{}.nii.gz")
     entries = [{"image": f"scans/c{n}", "label": f"masks/c{n}.nii.gz"} for n in range(2)]
     assert_paired(read_dataset(write_datalist(tmp_path, 0, training=entries)))
+
+
+def test_a_datalist_may_name_a_structure_set(image, masks, tmp_path):
+    folder = write_export(tmp_path / "c", image, masks)
+    [label] = (path for path in folder.iterdir() if dcmread(path).Modality == "RTSTRUCT")
+    entry = {"image": "c", "label": f"c/{label.name}", "annotated": ["organ"]}
+    [case] = check(write_datalist(tmp_path, 0, training=[entry])).cases
+    assert case.volumes_ml == pytest.approx({"organ": masks["organ"].sum() * image.voxel_ml}, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -43,16 +43,17 @@ def _listed_case(root: Path, entry: DatalistEntry, datalist: Datalist, legend: L
         return header_of(root / written.replace("\\", "/"))
 
     files = tuple(map(resolve, entry.image))
-    annotations = (legend.annotation(resolve(entry.label), entry.annotated),) if entry.label else ()
-    name = stem_of(files[0])
-    if all(map(_may_be_dicom, files)):
-        from medcss.io.dicom.export import listed_scan  # pydicom takes a while to import
+    label, name = resolve(entry.label) if entry.label else None, stem_of(files[0])
+    annotations = (legend.annotation(label, entry.annotated),) if label else ()
+    if not all(map(_may_be_dicom, files)):
+        file_scan = _file_scan(_with_channel_numbers(files, len(datalist.channels)), datalist)
+        return Case(name, entry.patient or str(files[0]), file_scan, annotations)
+    from medcss.io.dicom.export import SCANS, listed_labels, listed_scan  # They take a while to import.
 
-        scan = listed_scan(files)
-        patient = entry.patient or getattr(getattr(scan, "series", None), "patient", str(files[0]))
-        return Case(name.removesuffix(".dcm"), patient, scan, annotations)
-    scan = _file_scan(_with_channel_numbers(files, len(datalist.channels)), datalist)
-    return Case(name, entry.patient or str(files[0]), scan, annotations)
+    scan = listed_scan(files)
+    patient = entry.patient or (scan.series.patient if isinstance(scan, SCANS) else str(files[0]))
+    drawn = listed_labels(label, scan, entry.annotated) if label and _may_be_dicom(label) else annotations
+    return Case(name.removesuffix(".dcm"), patient, scan, tuple(drawn))
 
 
 def _may_be_dicom(path: Path) -> bool:
