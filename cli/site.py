@@ -25,14 +25,18 @@ BARS = "▁▂▃▄▅▆▇█"
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put it all.")] = Path("demo"),
 ) -> None:
-    """Tell the whole story on generated scans, ending in pictures and an audit report."""
+    """Tell the whole story on generated scans: teach, predict, correct the worst, teach again, and audit."""
     from medcss.site.demo import run_demo
 
     with progress_bar() as progress:
         done = run_demo(folder, progress=progress)
-    print_dice("Dice on unseen patients, after each step: nothing is forgotten", done.dice_after_step)
+    say("Step 0 learned the liver, and step 1 both kidneys from other patients. No liver that they saw had a cyst.")
+    rows = [(case, number(value, 3), "corrected" * (case in done.corrected)) for case, value in done.confidence.items()]
+    print_table("Livers in new scans, worst first", ("case", "confidence", ""), rows)
+    say(f"Step 2 taught the liver again from those {len(done.corrected)} corrections alone, with no old scan.")
+    print_dice("Dice on unseen patients, half of them with a cyst, after each step", done.dice_after_step)
     received = ", ".join(f"{name} {dice:.3f}" for name, dice in done.dice_from_bundle.items())
-    say(f"A second site, given only the bundle (no scans, no weights), scores: {received}.")
+    say(f"A second site, given only the bundle of steps 0 and 1 (no scans, no weights), scores: {received}.")
     say(f"The audit {'passed: no pixels stored' if done.audit_passed else 'FAILED'}.")
     say("Look at:\n" + "\n".join(f"  {file}" for file in done.files))
     raise typer.Exit(0 if done.audit_passed else 1)

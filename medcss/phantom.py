@@ -1,6 +1,7 @@
 """Generated CT scans of a simple abdomen, for the demo and the tests. They show no real person."""
 
 import json
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,14 @@ ORGANS = {
     "spine": ((0, -58, 0), (15, 15, 400), 700),
     "stomach": ((-52, 32, 24), (30, 26, 30), 100),
 }
+CYST = ((58, 34, 18), (36, 30, 32), -10)
 
 
-def patient(seed: int) -> tuple[Volume, dict[str, np.ndarray]]:
-    """One scan and its organs. The two kidneys look the same, so only their side tells them apart."""
+def patient(seed: int, *, cyst: bool = False) -> tuple[Volume, dict[str, np.ndarray]]:
+    """One scan and its organs. The two kidneys look the same, so only their side tells them apart.
+
+    With `cyst`, the same patient has a large cyst, which counts as liver.
+    """
     random = np.random.default_rng(seed)
     origin = -(np.array(SHAPE) - 1) / 2 * SPACING_MM
     points = np.moveaxis(np.indices(SHAPE), 0, -1) * SPACING_MM + origin
@@ -39,6 +44,9 @@ def patient(seed: int) -> tuple[Volume, dict[str, np.ndarray]]:
     for value, (centre, radii, level) in enumerate(ORGANS.values(), start=1):
         organ = ellipsoid(centre + random.normal(0, 3, 3), radii * random.uniform(0.85, 1.15, 3))
         hounsfield[organ], labels[organ] = level + random.normal(0, 8), value
+    if cyst:
+        centre, radii, level = CYST
+        hounsfield[ellipsoid(np.array(centre), np.array(radii)) & (labels == 1)] = level
     hounsfield = ndimage.gaussian_filter(hounsfield, (0.5, 0.5, 0.2)) + random.normal(0, 14, SHAPE)
     affine = np.diag([*SPACING_MM, 1])
     affine[:3, 3] = origin
@@ -46,11 +54,11 @@ def patient(seed: int) -> tuple[Volume, dict[str, np.ndarray]]:
     return Volume(hounsfield.round().astype(np.int16)[None], affine, "CT"), masks
 
 
-def write_cohort(path: str | Path, seeds: range) -> Path:
-    """Write a Decathlon datalist, with its scans and labels beside it."""
+def write_cohort(path: str | Path, seeds: Iterable[int], *, cysts: Container[int] = ()) -> Path:
+    """Write a Decathlon datalist, with its scans and labels beside it. `cysts` are the seeds of those that have one."""
     datalist, cases = Path(path), []
     for seed in seeds:
-        image, masks = patient(seed)
+        image, masks = patient(seed, cyst=seed in cysts)
         labels = sum(value * mask for value, mask in enumerate(masks.values(), start=1))
         cases.append({part: f"{part}s/phantom_{seed:03}.nii.gz" for part in ("image", "label")})
         nifti.write(datalist.parent / cases[-1]["image"], image.array[0], image.affine)

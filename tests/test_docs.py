@@ -37,7 +37,9 @@ def test_commands(medcss, folder, page, first_cohort):
     export(folder / "export", range(first_cohort), ["liver"])
     export(folder / "export-2", [20, 21], ["right_kidney", "left_kidney"])
     export(folder / "test", [30], ["liver", "left_kidney"])
-    export(folder / "new-patient", [31], [])
+    export(folder / "corrected", [32], ["liver"])
+    for name in ("new-patient", "new-patients"):
+        export(folder / name, [31], [])
     commands = [line for line in blocks(page, "sh").splitlines() if line.startswith("medcss ")]
     assert len(commands) >= 6
     for command in commands:

@@ -29,7 +29,7 @@ class Thresholds:
         findings = {}
         for name in names or self.levels:
             mask = Mask.of(image.array[0] > self.levels[name])
-            probability = CroppedArray(mask.box, torch.ones(mask.inside.shape))
+            probability = CroppedArray(mask.box, torch.tensor(mask.inside).float())
             findings[name] = StructurePrediction(mask, probability, confidence=min(mask.voxels / 100, 1))
         return ensemble.CasePrediction(findings, {}, (), {})
 

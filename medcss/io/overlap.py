@@ -1,6 +1,5 @@
 """One label for each voxel, from masks that may overlap."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,7 +26,7 @@ def label_map(
     names = sorted((name for name in masks if sizes[name]), key=lambda name: (sizes[name], name))
     claims = {name: masks[name].inside.copy(order="K") for name in names}
     rivals = []
-    for small, large in itertools.combinations(names, 2):
+    for small, large in _meeting(names, masks):
         common = intersect(masks[small].box, masks[large].box)
         in_small, in_large = relative(common, masks[small].box), relative(common, masks[large].box)
         shared = masks[small].inside[in_small] & masks[large].inside[in_large]
@@ -47,3 +46,10 @@ def label_map(
     for name in reversed(names):
         result[masks[name].box][claims[name]] = values[name]
     return result
+
+
+def _meeting(names: Sequence[str], masks: Mapping[str, Mask]) -> list[tuple[str, str]]:
+    """The pairs whose boxes meet, in order. Of hundreds of structures, few do."""
+    sides = np.reshape([[(side.start, side.stop) for side in masks[name].box] for name in names], (-1, 3, 2))
+    begins_before_end = (sides[:, None, :, 0] < sides[None, :, :, 1]).all(axis=2)
+    return [(names[a], names[b]) for a, b in np.argwhere(np.triu(begins_before_end & begins_before_end.T, 1))]

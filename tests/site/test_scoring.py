@@ -15,8 +15,6 @@ from tests.io.export import write_export
 from tests.io.phantom import save
 from tests.thresholds import MILLILITRE, bright, scan
 
-SCORES = ("mean_dice", "mean_dice_interval", "structures")
-
 
 def mask(path, ml, value=1):
     return save(Path(path), (bright(ml) // 9 * value).astype(np.uint8), MILLILITRE)
@@ -77,6 +75,12 @@ def test_distances_in_a_picture_are_in_pixels(medcss, untrained):
     head = medcss(*command, "--json").json["structures"]["head"]
     assert (head["hd95_mm"], head["hd95_pixels"], head["one_empty"]) == (None, 3, 0)
     assert "mm" not in medcss(*command).out
+
+
+def test_the_sites_own_masks_are_labels_only_once_they_are_reviewed(medcss, untrained):
+    untrained("liver").predict(scan("data/images/a.nii", 30), "data/labels")
+    assert "--reviewed" in medcss("evaluate", "site", "data", code=1).err
+    assert medcss("evaluate", "site", "data", "--reviewed", "--json").json["mean_dice"] == 1
 
 
 def test_without_history_only_the_site_as_it_stands_is_scored(untrained):

@@ -26,6 +26,13 @@ from tests.privacy.synthetic import step
 from tests.thresholds import MILLILITRE, Thresholds, bright, scan
 
 PATIENCE_SECONDS = 120
+PROGRAM = """
+import signal
+from medcss.cli.main import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests that run in the background inherit a deaf ear for it.
+main()
+"""
 
 
 def series(name):
@@ -144,7 +151,7 @@ def test_a_series_that_is_sent_to_storescp_comes_back_as_its_rtstruct(taught, tm
     scanner, inbox = write_export(tmp_path / "scanner", image, {}), tmp_path / "in"
     inbox.mkdir()
     receive = ("storescp", "--aetitle", "MEDCSS", "--sort-on-study-uid", "study", "--output-directory", inbox)
-    medcss = (sys.executable, "-c", "from medcss.cli.main import main; main()")
+    medcss = (sys.executable, "-c", PROGRAM)
     options = ("-o", tmp_path / "out", "--format", "rtstruct", "--watch", "--settle", 1, "--json")
     with (
         ThreadPoolExecutor() as pool,
