@@ -58,6 +58,8 @@ class Reporter(logging.Handler):
 
 
 def main() -> None:
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches this process too, and is for the server to answer.
     if sys.platform != "win32":
         os.nice(NICENESS)
@@ -66,7 +68,6 @@ def main() -> None:
     known_sparse: set[str] = set()
     cases = (replace(_receive(case, sys.stdin.buffer), known_sparse=known_sparse) for case in order.cases)
     dataset = Dataset(tuple(cases), order.structures)
-    stopped = threading.Event()
     threading.Thread(target=_wait_for_end_of_input, args=[stopped], daemon=True).start()
     reporter = Reporter(stopped)
     logging.getLogger("medcss").addHandler(reporter)
