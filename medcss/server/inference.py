@@ -68,7 +68,7 @@ class Segmenter:
             label_names=result.values, volumes_ml=volumes_ml(result), confidence=result.confidence, notes=result.notes
         )
         drawn = frozenset(name for name, mask in result.masks.items() if mask.voxels)
-        return ServedMask(_encode(result, file, suffix, predictor.config.structures), report, drawn)
+        return ServedMask(_encode(result, file, suffix, self._site.store.styles), report, drawn)
 
 
 def served_values(names: Iterable[str]) -> dict[str, int]:

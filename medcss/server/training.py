@@ -89,6 +89,7 @@ class TrainingRun:
             label.in_training = False
         if last.outcome == "DONE":
             self._datastore.release(labels, self._order.structures)
+            self.status.done = 1.0
             self._on_step()
         waiting = len(self._datastore.labelled)
         self.status.details.append(last.message + (f" {waiting} label(s) still wait." if waiting else ""))

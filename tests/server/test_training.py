@@ -35,14 +35,16 @@ def test_the_loop_of_segment_correct_and_train_leaves_nothing_of_a_patient(serve
     assert "Submit one first" in refusal(client.train_start, "medcss", {})
     before = voxels(client.infer("medcss", MARKER, {}, session_id=client.create_session(scan)["session_id"])[0])
     client.upload_image(scan, MARKER)
-    label, params = write_label(tmp_path / f"{MARKER}-label.nii", 70, ["spine", "stomach"])
+    label, params = write_label(tmp_path / f"{MARKER}-label.nii", 70, ["Liver", "spine", "stomach"])
     client.save_label(MARKER, label, params=params)
     submit(client, tmp_path, 71, ["spine"], image_id=MARKER)  # Another patient under the same name replaces nothing.
     refusal(client.infer, MARKER, MARKER, {})
     server.request("PUT", f"/datastore/?image={MARKER}", MARKER, {"Content-Type": "multipart/form-data; boundary=b"})
 
     options = client.info()["trainers"]["medcss"]["config"] | {"structures": "spine"}
-    assert "Choose from: spine, stomach" in refusal(client.train_start, "medcss", options | {"structures": "spleen"})
+    assert "Choose from: liver, spine, stomach" in refusal(
+        client.train_start, "medcss", options | {"structures": "spleen"}
+    )
     assert client.train_start("medcss", options | {"iterations": 1_000_000})["status"] == "RUNNING"
     assert "being trained" in refusal(client.train_start, "medcss", options)
     wait_until(lambda: "Training" in client.train_status()["details"])
@@ -51,12 +53,16 @@ def test_the_loop_of_segment_correct_and_train_leaves_nothing_of_a_patient(serve
     assert client.train_stop()["status"] == "STOPPED"
     assert len(site.status().steps) == 2 and client.info()["datastore"]["completed"] == 2
 
-    client.train_start("medcss", options | {"iterations": 40})
+    client.train_start("medcss", options | {"iterations": 40, "structures": "liver,spine"})
     status = finished(client)
-    assert status["status"] == "DONE" and "learned spine from 2 scan(s). 1 label(s) still wait" in status["details"][-1]
+    assert (
+        status["status"] == "DONE"
+        and "learned liver, spine from 2 scan(s). 1 label(s) still wait" in status["details"][-1]
+    )
     assert [held["drawn"] for held in client.datastore()["scans"]] == [["stomach"]]
     mask, report = client.infer("medcss", "new", {}, file=write_scan(tmp_path / "new.nii", 72))
-    assert overlap(voxels(mask) == report["label_names"]["spine"], patient(72)[1]["spine"]) > 0.7
+    for name in ("liver", "spine"):
+        assert overlap(voxels(mask) == report["label_names"][name], patient(72)[1][name]) > 0.7
     np.testing.assert_array_equal(voxels(mask), site.segment(patient(72)[0]).label_map)
 
     server.signal(signal.SIGTERM)
