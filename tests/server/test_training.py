@@ -35,7 +35,7 @@ def test_the_loop_of_segment_correct_and_train_leaves_nothing_of_a_patient(serve
     assert "Submit one first" in refusal(client.train_start, "medcss", {})
     before = voxels(client.infer("medcss", MARKER, {}, session_id=client.create_session(scan)["session_id"])[0])
     client.upload_image(scan, MARKER)
-    label, params = write_label(tmp_path / f"{MARKER}-label.nii", 70, ["Liver", "spine", "stomach"])
+    label, params = write_label(tmp_path / f"{MARKER}-label.nii", 70, ["liver", "spine", "stomach"])
     client.save_label(MARKER, label, params=params)
     submit(client, tmp_path, 71, ["spine"], image_id=MARKER)  # Another patient under the same name replaces nothing.
     refusal(client.infer, MARKER, MARKER, {})
