@@ -34,10 +34,12 @@ WITHOUT_TORCH = {
     "records",
     "errors",
 }
+CONVERTS_TENSORS = PACKAGE / "io" / "interop.py"
+"""It may import torch and MONAI within the functions that convert to and from their types."""
 
 
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imports(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -49,6 +51,8 @@ def test_imports_point_down(part):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     assert files
     for file in files:
-        for top, *rest in imports(file):
+        module = ast.parse(file.read_text(encoding="utf-8"))
+        for top, *rest in imports(ast.walk(module)):
             assert top != "medcss" or HEIGHT[rest[0]] <= HEIGHT[part], file
+        for top, *_ in imports(module.body if file == CONVERTS_TENSORS else ast.walk(module)):
             assert part not in WITHOUT_TORCH or top not in ("torch", "monai", "timm"), file
