@@ -54,5 +54,6 @@ def test_imports_point_down(part):
         module = ast.parse(file.read_text(encoding="utf-8"))
         for top, *rest in imports(ast.walk(module)):
             assert top != "medcss" or HEIGHT[rest[0]] <= HEIGHT[part], file
-        for top, *_ in imports(module.body if file == CONVERTS_TENSORS else ast.walk(module)):
+        running = [node for node in module.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
+        for top, *_ in imports(running if file == CONVERTS_TENSORS else ast.walk(ast.Module(running, []))):
             assert part not in WITHOUT_TORCH or top not in ("torch", "monai", "timm"), file
