@@ -259,8 +259,8 @@ def test_a_datalist_may_name_dicom_folders(tmp_path):
 
 def test_a_datalist_may_name_a_structure_set(image, masks, tmp_path):
     folder = write_export(tmp_path / "c", image, masks)
-    [label] = (path for path in folder.iterdir() if dcmread(path).Modality == "RTSTRUCT")
-    entry = {"image": "c", "label": f"c/{label.name}", "annotated": ["organ"]}
+    [label] = (path for path in folder.rglob("*") if path.is_file() and dcmread(path).Modality == "RTSTRUCT")
+    entry = {"image": "c/CT", "label": str(label), "annotated": ["organ"]}
     [case] = check(write_datalist(tmp_path, 0, training=[entry])).cases
     assert case.volumes_ml == pytest.approx({"organ": masks["organ"].sum() * image.voxel_ml}, rel=1e-4)
 
