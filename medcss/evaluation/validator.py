@@ -29,7 +29,7 @@ CLOSE_LOOK = 0.25
 
 
 Scores = dict[str, dict[str, float]]
-"""By the field of `StepRecord`, and then by structure."""
+"""Means by structure: "confidence", and those that a `StepRecord` has fields for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +114,8 @@ class Validator:
                 for field, found in (("dice_before", before), ("dice", after)):
                     if name in found.structures:
                         scores[field][name].append(dice(found.structures[name].mask, truth, labels.unknown(name)))
+                if name in after.structures:
+                    scores["confidence"][name].append(after.structures[name].confidence)
             longest = max(longest, time.monotonic() - started)
         return {field: _means(values) for field, values in scores.items()}
 

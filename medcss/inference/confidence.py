@@ -10,6 +10,10 @@ from medcss.inference.postprocessing import StructurePrediction
 from medcss.io.volume import Volume
 
 EMPTY, DROPPED, ODD_VOLUME, CUT = "empty", "pieces dropped", "volume unlike training", "cut by the scan's edge"
+EXPONENT = 2.5
+"""Networks are too sure. On validation patients, Dice was their own expectation to a power of 1.9 to 2.9."""
+PRIOR_PATIENTS = 6
+"""That experience counts as so many held-out patients."""
 VOLUME_DEVIATIONS = 3.0
 LEAST_VOLUME_SPREAD = 0.2
 """Of the logarithm. A few patients understate how much volumes vary."""
@@ -26,13 +30,20 @@ def assessed(found: StructurePrediction, known: KnownStructure, image: Volume, *
             n > 1 and (side.start == 0 or side.stop == n) for side, n in zip(found.mask.box, image.shape, strict=True)
         ),
     }
-    return replace(found, confidence=round(expected_dice(found), 3), notes=tuple(n for n in notes if notes[n]))
+    confidence = expected_dice(found) ** (EXPONENT * known.calibration)
+    return replace(found, confidence=round(confidence, 3), notes=tuple(n for n in notes if notes[n]))
 
 
 def expected_dice(found: StructurePrediction) -> float:
     """The Dice between the mask and its own probabilities."""
     values = found.probability.values.float().numpy()
     return float(2 * values.sum(where=values > 0.5) / (np.count_nonzero(values > 0.5) + values.sum()))
+
+
+def recalibrated(calibration: float, confidence: float, dice: float, patients: int) -> float:
+    """From the mean confidence under `calibration`, and the mean Dice, of so many held-out patients."""
+    factor = np.log(np.clip(dice, 0.05, 0.995)) / np.log(np.clip(confidence, 0.05, 0.995))
+    return round(float(calibration * factor ** (patients / (patients + PRIOR_PATIENTS))), 2)
 
 
 def _is_odd(volume_ml: float, known: KnownStructure) -> bool:

@@ -126,7 +126,9 @@ def reject_out_of_distribution(
     votes: Votes = {}
     voxel_ml = math.prod(grid.spacing) / 1000
     for name, known in structures.items():
-        for candidate in candidates(found[name].probability(), single=known.single, fixed_place=known.fixed_place):
+        for candidate in candidates(
+            found[name].probability(), grid.spacing, single=known.single, fixed_place=known.fixed_place
+        ):
             probability = grid.inverse(candidate.probability)
             mask = StructurePrediction.of(probability, grid.source_shape).mask
             if not known.prototypes or ((look := embedder().embed(mask)) and is_alike(look, known.prototypes)):

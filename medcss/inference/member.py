@@ -32,6 +32,8 @@ class KnownStructure:
     """One for each cohort. A shared network has none on the public encoder."""
     log_volume: tuple[float, float] | None = None
     """The mean and the standard deviation of ln(ml) in training."""
+    calibration: float = 1.0
+    """How much larger than usual its errors were on held-out patients, for a given doubt."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from medcss.io.boxes import bounding_box, grow, hull, relative, shifted, sizes
+from medcss.io.boxes import Box, bounding_box, grow, hull, relative, shifted, sizes
 from medcss.io.volume import Mask
 from medcss.preprocessing.grid import CroppedArray
 
 STRAY = 0.2
 """Of an organ that comes in one piece, a second piece counts only above this share of the first."""
+FAR_MM = 40.0
+"""A piece that lies farther than this from the first never counts."""
 SURE = 0.9
 TRIES = 3
 
@@ -48,7 +50,9 @@ class Candidate:
     """The voxels of each piece that it leaves out."""
 
 
-def candidates(probability: CroppedArray, *, single: bool, fixed_place: bool | None) -> Iterator[Candidate]:
+def candidates(
+    probability: CroppedArray, spacing: Sequence[float], *, single: bool, fixed_place: bool | None
+) -> Iterator[Candidate]:
     """What the structure may be, likeliest first. If it is an organ of one piece: each large piece, without strays.
 
     One piece in training proves nothing for a lesion, which may lie anywhere. If it is not known which of the two a
@@ -65,12 +69,20 @@ def candidates(probability: CroppedArray, *, single: bool, fixed_place: bool | N
     numbers, values = pieces[above], probability.values.numpy()[above]
     mass, voxels = np.bincount(numbers, values - 0.5), np.bincount(numbers)
     sure = np.bincount(numbers, values > SURE) > 0
-    for main in np.sort(mass[1:])[::-1][:TRIES]:
-        kept = (mass <= main) & ((mass >= STRAY * main) | (sure & (fixed_place is None)))
+    boxes = ndimage.find_objects(pieces)
+    for main in 1 + np.argsort(-mass[1:], kind="stable")[:TRIES]:
+        kept = (mass <= mass[main]) & ((mass >= STRAY * mass[main]) | (sure & (fixed_place is None)))
+        for piece in np.flatnonzero(kept[1:]) + 1 if fixed_place else ():
+            kept[piece] = _gap_mm(boxes[piece - 1], boxes[main - 1], spacing) <= FAR_MM
         kept[0] = True
         inner = grow(bounding_box(kept[pieces] & above), (1, 1, 1), above.shape)
         remaining = probability.values[inner] * probability.values.new_tensor(kept[pieces[inner]])
         yield Candidate(CroppedArray(shifted(inner, probability.box), remaining), tuple(voxels[~kept].tolist()))
+
+
+def _gap_mm(first: Box, second: Box, spacing: Sequence[float]) -> float:
+    gaps = [max(a.start - b.stop, b.start - a.stop, 0) for a, b in zip(first, second, strict=True)]
+    return float(np.linalg.norm(np.multiply(gaps, spacing)))
 
 
 def join(patches: Sequence[CroppedArray], weights: Sequence[float]) -> CroppedArray:

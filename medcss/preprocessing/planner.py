@@ -53,26 +53,25 @@ def make_plan(
     return Plan(view=view, patch=patch, batch=batch, planes=planes, sparse_search=thick, sparse_stride=stride)
 
 
-def moments_plan(fingerprints: Sequence[Fingerprint], choices: PlanChoices, device: str) -> Plan:
+def moments_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices, device: str) -> Plan:
     """The plan of a step's statistics, at which like cohorts should arrive without agreeing on anything."""
     wanted = _wanted_cell_mm(fingerprints)
     if _are_lesions(fingerprints) and fingerprints[0].flat_axis is None:
         wanted = _nearest(wanted, LESION_LADDER_MM)
-    return make_plan(fingerprints, choices, device, _choose_view(fingerprints, choices, wanted))
+    plan = make_plan(fingerprints, choices, device, _choose_view(fingerprints, choices, wanted))
+    mirrored = _with_mirroring(plan, fingerprints, names, choices)
+    return mirrored if mirrored.any_orientation else plan  # A linear model of an organ needs its place.
 
 
 def decoder_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices, device: str) -> Plan:
     """The plan of a new decoder for `names`. No older structure shares its weights, so it may mirror them."""
-    plan = make_plan(fingerprints, choices, device)
+    plan = _with_mirroring(make_plan(fingerprints, choices, device), fingerprints, names, choices)
     many = len(names) >= MANY_STRUCTURES
-    mirror = mirror_partners(fingerprints, names) if choices.mirror else ()
     height = many and all(fingerprint.enclosed for fingerprint in fingerprints)
     return plan.model_copy(
         update={
             "view": plan.view.model_copy(update={"height": height}),
             "exclusive": many and not any(fingerprint.overlapping for fingerprint in fingerprints),
-            "mirror": mirror,
-            "any_orientation": mirror == tuple(range(len(names))) and _are_lesions(fingerprints),
         }
     )
 
@@ -81,6 +80,14 @@ def with_finer_search(plan: Plan, other: Plan) -> Plan:
     """`plan`, with the stride of `other` if that is smaller."""
     finer = other.model_dump(include={"sparse_search", "sparse_stride"})
     return plan.model_copy(update=finer) if other.stride < plan.stride else plan
+
+
+def _with_mirroring(
+    plan: Plan, fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices
+) -> Plan:
+    mirror = mirror_partners(fingerprints, names) if choices.mirror else ()
+    any_orientation = mirror == tuple(range(len(names))) and _are_lesions(fingerprints)
+    return plan.model_copy(update={"mirror": mirror, "any_orientation": any_orientation})
 
 
 def _names(fingerprints: Sequence[Fingerprint]) -> set[str]:

@@ -99,7 +99,9 @@ class Cohort:
         return [s for s in self.request.earlier if s.record.id in decoder.sources or names & set(s.record.names)]
 
     def moments_plan(self) -> Plan:
-        return moments_plan(list(self.fingerprints.values()), self.config.plan, self.models.hardware.device.type)
+        return moments_plan(
+            list(self.fingerprints.values()), self.names, self.config.plan, self.models.hardware.device.type
+        )
 
     def read(self, view: Preprocessing) -> Iterator[LoadedCase]:
         """Each case once. Its preprocessing by `view` is done ahead."""
@@ -164,7 +166,8 @@ class Cohort:
         return record.model_copy(update=measured)
 
     def finished(self, record: StepRecord, scores: Scores) -> StepRecord:
-        return record.model_copy(update=scores | {"seconds": round(self.request.budget.elapsed, 1)})
+        kept = {field: values for field, values in scores.items() if field in StepRecord.model_fields}
+        return record.model_copy(update=kept | {"seconds": round(self.request.budget.elapsed, 1)})
 
     def _require_readable(self, case: Case, image: Volume, view: Preprocessing) -> None:
         if reason := mismatch(view, image):

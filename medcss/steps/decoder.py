@@ -5,11 +5,13 @@ New structures get a new decoder. For a known one, a copy of its decoder trains 
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from medcss.evaluation.validator import Scores
+from medcss.inference.confidence import recalibrated
 from medcss.inference.ensemble import Ensemble
 from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer, SlicePredictor
@@ -64,7 +66,7 @@ def fit(cohort: Cohort) -> FittedStep | None:
     if not trainers[0].ranks.first:
         return None
     done = record(
-        decoders=tuple(assignment.record for assignment in assignments),
+        decoders=tuple(_calibrated(a.record, trainer) for a, trainer in zip(assignments, trainers, strict=True)),
         losses=tuple(trainer.loss_curve for trainer in trainers),
         iterations=sum(trainer.iterations for trainer in trainers),
         leakage=(*leakage, *trainers[0].leakage),
@@ -96,14 +98,28 @@ def _train(assignment: Assignment, trainer: Trainer, step: StepRecord, unseen: S
         least = LEAST_SHARE if grams_in(old) else LEAST_SHARE_WITHOUT_GRAMS
         return merge(grams_in(new) | old, new, max(1 - parent.record.patients / decoder.patients, least))
 
-    def snapshot() -> Ensemble:
+    def snapshot(whole_site: bool) -> Ensemble:
         weights = numbered(current(GRAM_BATCHES // 4 if parent else 0), decoder.number)
         own = step.renamed(lambda name: name if name in decoder.taught else None)
         fitted = FittedStep(own.model_copy(update={"decoders": (decoder,)}), unseen, weights)
-        return load_ensemble(cohort.config, [*cohort.behind(decoder), fitted], models.branch())
+        earlier = [s for s in cohort.behind(decoder) if whole_site or s.record.id in decoder.sources]
+        return load_ensemble(cohort.config, [*earlier, fitted], models.branch())
 
     trainer.fit(network, snapshot, again=bool(parent), share=share, resumable=decoder.number == 0)
     return current(min(GRAM_BATCHES, 1 + trainer.iterations // 20))
+
+
+def _calibrated(decoder: DecoderRecord, trainer: Trainer) -> DecoderRecord:
+    """With its confidence fitted to the held-out patients, unless other steps had a part in their masks."""
+    if any(step.record.id not in decoder.sources for step in trainer.cohort.behind(decoder)):
+        return decoder
+    calibration, patients = dict(decoder.calibration), len(trainer.patients[True])
+    for name, confidence in trainer.scores.get("confidence", {}).items():
+        if name in trainer.scores["dice"]:
+            calibration[name] = recalibrated(
+                calibration.get(name, 1), confidence, trainer.scores["dice"][name], patients
+            )
+    return decoder.model_copy(update={"calibration": calibration})
 
 
 def _member(models: ModelCache, steps: Sequence[Step], decoder: DecoderRecord) -> list[EnsembleMember]:
@@ -115,7 +131,10 @@ def _member(models: ModelCache, steps: Sequence[Step], decoder: DecoderRecord) -
     predictor = SlicePredictor(_channels(decoder), read, decoder.plan.stride, decoder.plan.planes)
     prototypes = list(map(models.prototypes, steps))
     known = {
-        name: pooled_structure(name, decoder.patients, steps, [own[name] for own in prototypes if name in own])
+        name: replace(
+            pooled_structure(name, decoder.patients, steps, [own[name] for own in prototypes if name in own]),
+            calibration=decoder.calibration.get(name, 1.0),
+        )
         for name in decoder.taught
     }
     return [EnsembleMember(view, SliceInferer(view, models.frozen.encode, models.hardware), predictor, known)]

@@ -43,7 +43,7 @@ def sum_statistics(cohort: Cohort, plan: Plan, visit: Callable[[LoadedCase], Non
     """Read the cohort into prototypes and moments. Raises DataError if the site has these very patients' already."""
     earlier = cohort.request.earlier
     cohort.models.require_encoder(earlier)
-    sums = StatisticsAccumulator(cohort.request.dataset, plan.view, cohort.models.frozen)
+    sums = StatisticsAccumulator(cohort.request.dataset, plan, cohort.models.frozen)
     for loaded in cohort.read(plan.view):
         sums.add(loaded.case, loaded.image, loaded.labels, loaded.on(plan.view), held_out=loaded.held_out)
         visit(loaded)

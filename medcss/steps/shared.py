@@ -34,7 +34,7 @@ def fit(cohort: Cohort) -> FittedStep | None:
         trainer.add(loaded)
     record = partial(cohort.record, plan, digest, model=model, held_out_joined=True)
 
-    def snapshot() -> Ensemble:
+    def snapshot(whole_site: bool) -> Ensemble:
         step = FittedStep(record(), Statistics(), weights_of(network, with_encoder=True))
         return load_ensemble(config, [*earlier, step], cohort.models.branch())
 

@@ -44,11 +44,14 @@ RELABELLED_AT = (0.15, 0.4, 0.65)
 """In self-training, the network labels the unlabelled scans anew after these shares."""
 RELABELLING_SHARE = 0.08
 """Under --minutes, each such round takes at most this share of the time."""
-MOST_UNLABELLED = 2.0
+MOST_UNLABELLED = 1.0
 """Their weight, beside all labelled patients."""
 SAFETY = 1.3
 LEAST_TRAINING_SECONDS = 1.0
 CURVE_POINTS = 24
+
+Snapshot = Callable[[bool], Ensemble]
+"""Given True, it is the whole site's. Given False, it has only the steps that the weights derive from anyway."""
 
 
 class Trainer:
@@ -80,7 +83,7 @@ class Trainer:
     def fit(
         self,
         network: Network,
-        snapshot: Callable[[], Ensemble],
+        snapshot: Snapshot,
         *,
         sources: Sequence[Step] = (),
         again: bool = False,
@@ -91,7 +94,7 @@ class Trainer:
 
         Args:
             network: It gets a new head, unless it trains `again` with the one that it has.
-            snapshot: The site as it would predict with the network in its present state.
+            snapshot: The ensemble with the network in its present state.
             sources: The steps whose classes the network has already, and must keep.
             share: Of the time that is left.
             resumable: Whether it may use the site's one checkpoint.
@@ -139,20 +142,20 @@ class Trainer:
         stages = np.array_split(self._losses, min(len(self._losses), CURVE_POINTS)) if self._losses else []
         return tuple(round(float(stage.mean()), 3) for stage in stages)
 
-    def _score(self, method: Method, snapshot: Callable[[], Ensemble], seconds: float) -> None:
+    def _score(self, method: Method, snapshot: Snapshot, seconds: float) -> None:
         modes = {module: module.training for module in method.network.modules()}
         method.network.eval()
         self.leakage = self.validator.weight_leakage(method)
-        self.scores = self.validator.score(snapshot, seconds, agreement=method.teacher is not None)
+        self.scores = self.validator.score(partial(snapshot, True), seconds, agreement=method.teacher is not None)
         for module, training in modes.items():
             module.training = training
 
-    def _relabel(self, snapshot: Callable[[], Ensemble], seconds: float) -> None:
+    def _relabel(self, snapshot: Snapshot, seconds: float) -> None:
         """If time is short, each round labels other scans."""
         cases, random = list(self.request.unlabelled), np.random.default_rng([self.request.seed, len(self._losses)])
         shuffled = [cases[number] for number in random.permutation(len(cases))]
         report, cache = partial(self.request.progress, "Labelling"), CaseCache()
-        labelled = pseudo_labelled(snapshot(), shuffled, self.names, seconds / SAFETY, report)
+        labelled = pseudo_labelled(snapshot(False), shuffled, self.names, seconds / SAFETY, report)
         for case in labelled:
             cache.add(self._load(case), partial(self._load, case))
         self.mixture.parts["unlabelled"] = cache, min(len(labelled), MOST_UNLABELLED * len(self.patients[False]))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from medcss.config import Architecture
 from medcss.io.style import Appearance
@@ -19,6 +19,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 StepId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Rename = Callable[[str], str | None]
 """From a structure's name to its new one, or to None if it is removed."""
+
+
+def _renamed(numbers: dict[str, float], rename: Rename) -> dict[str, float]:
+    return {new: number for name, number in numbers.items() if (new := rename(name))}
 
 
 class Structure(Record):
@@ -49,10 +53,13 @@ class DecoderRecord(Record):
     """The other steps that the weights derive from. It takes their place in predicting what it was `taught`."""
     patients: PositiveInt
     """All that it has learned from, in this step and in its sources."""
+    calibration: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """By structure: how much larger than usual the errors were, for a given doubt of the network."""
 
     def renamed(self, rename: Rename) -> Self:
         outputs = tuple(name and rename(name) for name in self.outputs)
-        return self.model_copy(update={"outputs": outputs, "taught": tuple(filter(None, map(rename, self.taught)))})
+        taught, calibration = tuple(filter(None, map(rename, self.taught))), _renamed(self.calibration, rename)
+        return self.model_copy(update={"outputs": outputs, "taught": taught, "calibration": calibration})
 
 
 class Leakage(Record):
@@ -111,7 +118,12 @@ class StepRecord(Record):
     @property
     def free_text(self) -> tuple[str, ...]:
         """Every string in the record that a user chose."""
-        outputs = [name for decoder in self.decoders for name in (*decoder.outputs, *decoder.taught) if name]
+        outputs = [
+            name
+            for decoder in self.decoders
+            for name in (*decoder.outputs, *decoder.taught, *decoder.calibration)
+            if name
+        ]
         return *self.names, *outputs, *self.dice, *self.dice_before, *self.agreement
 
     @property
@@ -121,8 +133,7 @@ class StepRecord(Record):
     def renamed(self, rename: Rename) -> Self:
         """With other names for its structures, and without those that `rename` removes."""
         changes: dict[str, object] = {
-            field: {new: score for name, score in getattr(self, field).items() if (new := rename(name))}
-            for field in ("dice", "dice_before", "agreement")
+            field: _renamed(getattr(self, field), rename) for field in ("dice", "dice_before", "agreement")
         }
         named = ((structure, rename(structure.name)) for structure in self.structures)
         changes["structures"] = tuple(structure.model_copy(update={"name": new}) for structure, new in named if new)

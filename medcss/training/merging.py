@@ -24,7 +24,7 @@ GRAM = "gram."
 GRAM_BATCHES = 12
 CELLS = 2048
 """Drawn from each batch, for each convolution."""
-RIDGE = 0.03
+RIDGE = 0.1
 """As a share of the mean diagonal. Along inputs that neither cohort has, it gives the plain mean of the kernels."""
 
 

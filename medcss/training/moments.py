@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from medcss.inference.windows import chunks, narrowed, window_of
+from medcss.io.boxes import sizes
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.models.random_features import LEVELS, SIZE, gram, on_cells
 from medcss.preprocessing.case import LEAST_KNOWN, PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
-from medcss.preprocessing.plan import Preprocessing
+from medcss.preprocessing.plan import Plan
+from medcss.training.flips import flip, random_flips
 from medcss.training.points import sample_points, surroundings
 
 ROWS_AT_ONCE = 16384
@@ -31,13 +33,11 @@ class CaseMoments:
 
 
 @torch.no_grad()
-def case_moments(
-    case: PreprocessedCase, names: Sequence[str], view: Preprocessing, frozen: FrozenEncoder
-) -> CaseMoments:
-    """They depend on the case alone, so merging cohorts equals pooling their patients."""
+def case_moments(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder) -> CaseMoments:
+    """They depend on the case and the plan alone, so merging cohorts equals pooling their patients."""
     total, probes = None, []
     nothing = torch.zeros(1, SIZE), torch.zeros(1, TARGETS * len(names))
-    for phi, y in _batched(_samples(case, names, view, frozen), nothing):
+    for phi, y in _batched(_samples(case, names, plan, frozen), nothing):
         sums = Moments.of(names, gram(phi).cpu().numpy(), (y.T @ phi.float()).T.cpu().numpy())
         part = Moments(sums.structures, sums.gram.astype(np.float32) / LEVELS**2, sums.targets / LEVELS)
         total = total + part if total else part
@@ -47,9 +47,8 @@ def case_moments(
     return CaseMoments(total, rows[:: max(len(rows) // PROBES, 1)])
 
 
-def _samples(
-    case: PreprocessedCase, names: Sequence[str], view: Preprocessing, frozen: FrozenEncoder
-) -> Iterator[Rows]:
+def _samples(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder) -> Iterator[Rows]:
+    view, random = plan.view, np.random.default_rng(0)
     features, device, cell = frozen.random_features(view), frozen.hardware.device, 2 // view.zoom
     points = sample_points(case, names, view)
     targets = [part for name in names for part in (case.targets[name], surroundings(case.targets[name], case, view))]
@@ -58,17 +57,26 @@ def _samples(
             continue
         here = points[np.isin(points[:, 0], slices)]
         window = narrowed(body, here[:, 1:], frozen.encoder.reach_cells, view.zoom)
-        images = case.inputs(slices, window).to(device)
-        maps = features.maps(on_cells(images, view), frozen.encode(images, view))
-        origin = np.array([0, window[0].start, window[1].start])
+        origin, shape = np.array([0, window[0].start, window[1].start]), np.array([len(slices), *sizes(window)])
+        shape[1:] //= cell
         cells = np.column_stack([np.searchsorted(slices, here[:, 0]), (here - origin)[:, 1:] // cell])
         corners = np.column_stack([here[:, 0], cell * cells[:, 1:] + origin[1:]])
         # The structures share their samples, so a slice that any of them was drawn on counts for all.
         undrawn = np.min([_cell_means(case.skipped.get(name), corners, cell) for name in names], axis=0)
         unknown = np.maximum(undrawn, _cell_means(case.ignored, corners, cell))
-        if (valid := ((cells >= 0) & (cells < maps.shape)).all(1) & (unknown < 1 - LEAST_KNOWN)).any():
-            y = np.column_stack([_cell_means(target, corners[valid], cell) for target in targets])
-            yield features.at(maps, torch.from_numpy(cells[valid]).to(device)), torch.from_numpy(y).to(device)
+        if not (valid := ((cells >= 0) & (cells < shape)).all(1) & (unknown < 1 - LEAST_KNOWN)).any():
+            continue
+        cells, y = cells[valid], np.column_stack([_cell_means(target, corners[valid], cell) for target in targets])
+        images = case.inputs(slices, window)
+        # For lesions, each slice is mirrored at random. Otherwise the sums would learn their few places.
+        for number, image in enumerate(images.numpy()):
+            own, flips = cells[:, 0] == number, random_flips(plan, 0, random)
+            flip(image, flips, view)
+            for axis in flips.keys() - {0}:
+                cells[own, axis] = shape[axis] - 1 - cells[own, axis]
+        images = images.to(device)
+        maps = features.maps(on_cells(images, view), frozen.encode(images, view))
+        yield features.at(maps, torch.from_numpy(cells).to(device)), torch.from_numpy(y).to(device)
 
 
 def _cell_means(array: CroppedArray | None, corners: np.ndarray, side: int) -> np.ndarray:

@@ -10,9 +10,9 @@ import torch
 
 from medcss.io.boxes import Box, intersect, sizes, whole
 from medcss.preprocessing.case import CONTEXT, LEAST_KNOWN, PreprocessedCase, copy_sections, input_channels
-from medcss.preprocessing.grid import CroppedArray, world_axes
-from medcss.preprocessing.outline import plane_axes
+from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Plan
+from medcss.training.flips import Flips, flip, random_flips, swaps_sides
 from medcss.training.transforms import MAX_SCALE, REACH
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class PatchSampler:
             else:
                 centre = self._in_body(scan := self._pick(self.scans).turned(plane))
                 name = next(iter(scan.skipped), "")
-            names = self._fill(window, scan, centre, name, self._flips(plane))
+            names = self._fill(window, scan, centre, name, random_flips(self.plan, plane, self.random))
             annotated.append([name in scan.targets for name in names])
         return windows, np.array(annotated)
 
@@ -78,7 +78,7 @@ class PatchSampler:
         return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.outline.within([index]))])
 
     def _fill(
-        self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str, flips: dict[int, int]
+        self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str, flips: Flips
     ) -> Sequence[str]:
         """Returns the structure that each layer of labels shows."""
         index, *middles = centre.tolist()
@@ -90,23 +90,14 @@ class PatchSampler:
             window.append(slice(start, start + reach))
         if name not in scan.skipped or self.random.uniform() < ON_DRAWN_SLICE:
             index = _nearest_labelled(scan, name, index, tuple(window))
-        names = [self.names[twin] for twin in self.plan.mirror] if 0 in flips.values() else self.names
+        names = [self.names[twin] for twin in self.plan.mirror] if swaps_sides(flips) else self.names
         inputs, labels, skipped = np.split(target, np.cumsum([input_channels(self.plan.view), len(self.names) + 1]))
-        scan.copy_inputs(index, tuple(window), self._context()[:: -1 if 0 in flips else 1], inputs)
+        scan.copy_inputs(index, tuple(window), self._context(), inputs)
         scan.copy_labels(names, index, tuple(window), labels)
         if self.sparse:
             copy_sections([*map(scan.skipped.get, names)], index, tuple(window), skipped)
-        if in_plane := tuple(axis for axis in flips if axis):
-            target[:] = np.flip(target, in_plane)
-        for world in (world for world in flips.values() if world < len(scan.positions)):
-            inputs[world - len(scan.positions)] *= -1
+        flip(target, flips, self.plan.view)
         return names
-
-    def _flips(self, plane: int) -> dict[int, int]:
-        """The axes of a patch that are mirrored, as (slice, row, column), each with its RAS axis."""
-        worlds = [world_axes(self.plan.view.slice_axis)[axis] for axis in plane_axes(plane)]
-        allowed = (0, 1, 2) if self.plan.any_orientation else (0,) if self.plan.mirror else ()
-        return {axis: world for axis, world in enumerate(worlds) if world in allowed and self.random.uniform() < 0.5}
 
     def _context(self) -> list[int]:
         """The neighbouring slices as another scan might have them: nearer or farther, or ending early."""

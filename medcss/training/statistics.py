@@ -18,7 +18,7 @@ from medcss.memory.statistics import Statistics
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.intensity import channels_for
-from medcss.preprocessing.plan import Preprocessing
+from medcss.preprocessing.plan import Plan
 from medcss.privacy.leakage import auc, leakage, prototype_auc
 from medcss.store.schema import Leakage
 from medcss.training.moments import case_moments
@@ -45,8 +45,8 @@ class Tally:
 
 
 class StatisticsAccumulator:
-    def __init__(self, dataset: Dataset, view: Preprocessing, frozen: FrozenEncoder) -> None:
-        self.names, self.view, self.frozen = dataset.structures, view, frozen
+    def __init__(self, dataset: Dataset, plan: Plan, frozen: FrozenEncoder) -> None:
+        self.names, self.plan, self.frozen = dataset.structures, plan, frozen
         self.members, self.others = Tally(), Tally()
         groups: dict[tuple[bool, ...], list[str]] = {}
         for name in self.names:
@@ -58,12 +58,12 @@ class StatisticsAccumulator:
 
     def add(self, case: Case, image: Volume, labels: Labels, scan: PreprocessedCase, *, held_out: bool) -> None:
         tally = self.others if held_out else self.members
-        embedder = MaskEmbedder(channels_for(self.view, image), self.frozen)
+        embedder = MaskEmbedder(channels_for(self.plan.view, image), self.frozen)
         for name, mask in labels.masks.items():
             if scan.shows(name) and (embedding := embedder.embed(mask)):
                 _accumulate(tally.embeddings.setdefault(name, {}), case.patient, embedding)
         for group in (group for group in self.groups if group[0] in labels.masks):
-            own = case_moments(scan, group, self.view, self.frozen)
+            own = case_moments(scan, group, self.plan, self.frozen)
             _accumulate(tally.moments, group, own.moments)
             if group == self.groups[0]:
                 self._probes.setdefault(case.patient, own.probes.astype(np.float16))

@@ -66,7 +66,7 @@ def test_an_organ_has_a_fixed_place_and_a_lesion_has_none():
 def test_only_an_organ_loses_pieces_that_the_network_is_sure_of(fixed_place, dropped):
     values = torch.zeros(1, 1, 60)
     values[..., :40], values[..., 45:47], values[..., 50:53] = 0.99, 0.99, 0.6
-    first = next(candidates(CroppedArray(whole(values.shape), values), single=True, fixed_place=fixed_place))
+    first = next(candidates(CroppedArray(whole(values.shape), values), (1, 1, 1), single=True, fixed_place=fixed_place))
     assert first.dropped == dropped
     assert (first.probability.values > 0.5).sum() == 45 - sum(dropped)
 

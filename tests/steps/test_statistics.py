@@ -13,7 +13,7 @@ from medcss.io.volume import Labels, Mask, Volume
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.phantom import patient
 from medcss.preprocessing.case import PreprocessedCase
-from medcss.preprocessing.plan import Preprocessing
+from medcss.preprocessing.plan import Plan, Preprocessing
 from medcss.training import points
 from medcss.training.moments import case_moments
 from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap
@@ -130,7 +130,7 @@ def test_moments_from_narrow_windows_equal_those_from_whole_slices(monkeypatch):
     monkeypatch.setattr(points, "FAR_SLICES", 1)
     monkeypatch.setattr(points, "NEAR_SLICES", 2)
     frozen = FrozenEncoder(load_config())
-    narrow = case_moments(scan, ["spine"], view, frozen).moments
+    narrow = case_moments(scan, ["spine"], Plan(view=view, patch=(8, 8), batch=2), frozen).moments
     frozen.encoder.reach_cells = 1000
-    whole = case_moments(scan, ["spine"], view, frozen).moments
+    whole = case_moments(scan, ["spine"], Plan(view=view, patch=(8, 8), batch=2), frozen).moments
     assert np.linalg.norm(narrow.gram - whole.gram) < 1e-3 * np.linalg.norm(whole.gram)

@@ -117,6 +117,23 @@ def test_unlabelled_scans_of_another_kind_stop_the_add(site, cohorts, tmp_path):
         site.add(unlabelled=cohorts["c"])
 
 
+def test_self_training_owes_nothing_to_an_imported_step(site, cohorts, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "RELABELLED_AT", (0.5,))
+    site.export(bundle := tmp_path / "site.medcss")
+    data = write_separate(tmp_path / "data", [patient(54)])
+    sites = [Site.create(tmp_path / name) for name in ("with", "without")]
+    sites[0].import_bundles(bundle)
+    for each in sites:
+        each.add(
+            data,
+            "liver",
+            unlabelled=cohorts["test"].parent / "images/phantom_000.nii.gz",
+            iterations=4,
+            trust_labels=True,
+        )
+    assert sites[0].store.steps[-1].stored.hashes == sites[1].store.steps[-1].stored.hashes
+
+
 def test_a_decoder_is_fitted_to_a_bundle_and_goes_with_it(medcss, site, cohorts, tmp_path):
     site.export(bundle := tmp_path / "site.medcss")
     (receiver := Site.create(tmp_path / "receiver")).import_bundles(bundle)
