@@ -13,10 +13,11 @@ from medcss.io.formats.stored import Stored
 from medcss.io.guards import check_affine, check_size, finite
 
 if TYPE_CHECKING:
-    from monai.data import MetaTensor
     from nibabel import Nifti1Image
     from nibabel.spatialimages import SpatialImage
     from SimpleITK import Image
+
+    from medcss.io.interop import MetaTensor
 
 SizeUnit = Literal["ml", "mm2", "pixels"]
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
