@@ -26,6 +26,7 @@ class MaskReport(BaseModel):
 
     label_names: Mapping[str, int]
     volumes_ml: Mapping[str, float]
+    """Empty for a 2-D scan."""
     confidence: Mapping[str, float]
     notes: Mapping[str, tuple[str, ...]]
 
@@ -64,8 +65,9 @@ class Segmenter:
     def _segment(self, file: MemoryFile, suffix: MaskSuffix, image: Volume | None) -> ServedMask:
         predictor = self._site.predictor()
         result = renumbered(predictor.segment(image or load_scan(file)))
+        volumes = volumes_ml(result) if result.image.size_unit == "ml" else {}
         report = MaskReport(
-            label_names=result.values, volumes_ml=volumes_ml(result), confidence=result.confidence, notes=result.notes
+            label_names=result.values, volumes_ml=volumes, confidence=result.confidence, notes=result.notes
         )
         drawn = frozenset(name for name, mask in result.masks.items() if mask.voxels)
         return ServedMask(_encode(result, file, suffix, self._site.store.styles), report, drawn)
