@@ -24,14 +24,13 @@ def repeating_the_first_step(count: int) -> Path:
     shutil.rmtree(folder := work / f"{count}-steps", ignore_errors=True)
     store, first = Site.create(folder).store, Site.open(site).store.steps[0]
     for n in range(count):
-        structures = tuple(s.model_copy(update={"name": f"{s.name}_{n}"}) for s in first.record.structures)
-        record = first.record.model_copy(update={"id": secrets.token_hex(16), "structures": structures})
-        prototypes = {f"{name}_{n}": prototype for name, prototype in first.statistics().prototypes.items()}
-        with store.writing():
-            store.add_step(record, Statistics(prototypes), first.weights())
+        rename = lambda name, n=n: f"{name}_{n}"  # noqa: E731
+        record = first.record.renamed(rename).model_copy(update={"id": secrets.token_hex(16)})
+        store.add_step(record, Statistics(first.statistics().prototypes).renamed(rename), first.weights())
     return folder
 
 
+shutil.rmtree(work / "masks", ignore_errors=True)
 ours = medcss("predict", site, test, "-o", work / "masks")
 print(f"medcss finds the eight structures with Dice {mean_dice(work / 'masks', test, list(ORGANS)):.3f}\n")
 rows = [("medcss", len(STEPS), len(ORGANS), ours.seconds, ours.peak_gib)]
@@ -48,6 +47,7 @@ if options.python:
     cost = sum(run.seconds for run in runs), max(run.peak_gib for run in runs)
     rows.append((f"nnU-Net {options.configuration}", len(STEPS), len(ORGANS), *cost))
 for count in (1, 10):
+    shutil.rmtree(work / "masks")
     timed = medcss("predict", repeating_the_first_step(count), test, "-o", work / "masks")
     rows.append(("medcss, the first step", count, count * len(STEPS[0]), timed.seconds, timed.peak_gib))
 print_table(

@@ -30,6 +30,8 @@ CUBIC_WITHIN = 2.0
 """Planes across the slices look like slices if voxels are cubic within this factor."""
 SMALLER_LESIONS = 4
 """A structure without a fixed place may be this many times thinner than any in training."""
+OWN_DECODER_FROM = 4
+"""Structures whose cells could be this many times as large as the thinnest one's get a decoder of their own."""
 MANY_STRUCTURES = 4
 """From so many on, telling structures from each other is the harder part. They get a softmax, and their height."""
 
@@ -76,6 +78,19 @@ def decoder_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choi
     )
 
 
+def by_scale(fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices) -> list[list[str]]:
+    """The structures, with those apart that are far thicker than the thinnest.
+
+    On its fine grid, a patch would show too little of them, and predicting them would take many times as long.
+    """
+    cells = {}
+    for name in names:
+        view = _choose_view(fingerprints, choices, _wanted_cell_mm([found.only([name]) for found in fingerprints]))
+        cells[name] = view.pixel_mm / view.zoom
+    coarse = [name for name in names if cells[name] >= OWN_DECODER_FROM * min(cells.values())]
+    return [group for group in ([name for name in names if name not in coarse], coarse) if group]
+
+
 def with_finer_search(plan: Plan, other: Plan) -> Plan:
     """`plan`, with the stride of `other` if that is smaller."""
     finer = other.model_dump(include={"sparse_search", "sparse_stride"})
@@ -86,8 +101,10 @@ def _with_mirroring(
     plan: Plan, fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices
 ) -> Plan:
     mirror = mirror_partners(fingerprints, names) if choices.mirror else ()
-    any_orientation = mirror == tuple(range(len(names))) and _are_lesions(fingerprints)
-    return plan.model_copy(update={"mirror": mirror, "any_orientation": any_orientation})
+    no_twins = mirror == tuple(range(len(names)))
+    if no_twins and not _are_lesions(fingerprints):  # An organ in the middle of a crop may well be a one-sided one.
+        return plan
+    return plan.model_copy(update={"mirror": mirror, "any_orientation": no_twins})
 
 
 def _names(fingerprints: Sequence[Fingerprint]) -> set[str]:

@@ -1,10 +1,10 @@
-"""Which decoders a step trains: one for its new structures, and one for each existing decoder that it improves."""
+"""Which decoders a step trains: one or two for its new structures, and a copy of each one that it improves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medcss.preprocessing.plan import Preprocessing
-from medcss.preprocessing.planner import decoder_plan, make_plan, with_finer_search
+from medcss.preprocessing.planner import by_scale, decoder_plan, make_plan, with_finer_search
 from medcss.steps.cohort import Cohort
 from medcss.steps.lineage import CurrentDecoder, current_decoders
 from medcss.store.schema import DecoderRecord
@@ -18,7 +18,7 @@ class Assignment:
 
 
 def assign_decoders(cohort: Cohort) -> list[Assignment]:
-    """A new decoder comes first, since it trains longest."""
+    """New decoders come first, since they train longest."""
     request, view = cohort.request, cohort.moments_plan().view
     overlapping = any(fingerprint.overlapping for fingerprint in cohort.fingerprints.values())
     able = [
@@ -34,11 +34,11 @@ def assign_decoders(cohort: Cohort) -> list[Assignment]:
         else:
             sources = (*parent.record.sources, parent.step.record.id) if parent else ()
         groups.setdefault((parent, sources), []).append(name)
-    ordered = sorted(groups.items(), key=lambda item: item[0][0] is not None)
-    return [
-        Assignment(_record(cohort, number, names, parent, sources), parent)
-        for number, ((parent, sources), names) in enumerate(ordered)
-    ]
+    fingerprints, assignments = list(cohort.fingerprints.values()), list[Assignment]()
+    for (parent, sources), names in sorted(groups.items(), key=lambda item: item[0][0] is not None):
+        for group in [names] if parent else by_scale(fingerprints, names, cohort.config.plan):
+            assignments.append(Assignment(_record(cohort, len(assignments), group, parent, sources), parent))
+    return assignments
 
 
 def _record(

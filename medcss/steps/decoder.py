@@ -78,7 +78,7 @@ def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     members = []
     for current in current_decoders(steps):
         sources = [step for step in steps if step.record.id in current.record.sources]
-        [member] = models.once(_member, [*sources, current.step], current.record)
+        [member] = models.once(_member, [*sources, current.step], current.record.number)
         members.append(member.only(current.names))
     return members
 
@@ -122,9 +122,10 @@ def _calibrated(decoder: DecoderRecord, trainer: Trainer) -> DecoderRecord:
     return decoder.model_copy(update={"calibration": calibration})
 
 
-def _member(models: ModelCache, steps: Sequence[Step], decoder: DecoderRecord) -> list[EnsembleMember]:
+def _member(models: ModelCache, steps: Sequence[Step], number: int) -> list[EnsembleMember]:
     """The decoder is the last step's, and the others are its sources."""
     models.require_encoder(steps)
+    [decoder] = (decoder for decoder in steps[-1].record.decoders if decoder.number == number)
     network, view = _network(models, decoder, steps[-1].weights(decoder.number)), decoder.plan.view
     fold_norms(network.decoder)
     read = partial(Branch.predict, models.hardware.place(network))

@@ -3,6 +3,7 @@
 They are not weighted back to their true frequencies, which is what balances a structure against its background.
 """
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -21,6 +22,8 @@ NEAR_SAMPLES, SHELL_SAMPLES, ALIKE_SAMPLES, ANY_SAMPLES = 3200, 1000, 1200, 800
 """For each scan: in or near the structures, in a shell around that, elsewhere at their intensities, and anywhere."""
 NEAR_SLICES, FAR_SLICES = 20, 14
 """They are drawn from few slices, so that the encoder's pass is short."""
+SMALL_SLICE_CELLS, FEWEST_SHARE = 25_000, 0.3
+"""Of slices with more cells, proportionally fewer are used, down to this share."""
 
 
 def sample_points(scan: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
@@ -30,9 +33,11 @@ def sample_points(scan: PreprocessedCase, names: Sequence[str], view: Preprocess
     random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
     targets = [scan.targets[name] for name in names if scan.targets[name].values.numel()]
     share = max(1 / len(names), 0.25)
-    samples = [points for target in targets for points in _around(target, scan, view, random, share)]
+    fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(scan.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
+    near, far = round(fewer * NEAR_SLICES) or 1, round(fewer * FAR_SLICES) or 1
+    samples = [points for target in targets for points in _around(target, scan, view, random, share, near)]
     if len(filled := scan.outline.slices):
-        slices = np.unique(filled[((np.arange(FAR_SLICES) + random.uniform()) / FAR_SLICES * len(filled)).astype(int)])
+        slices = np.unique(filled[((np.arange(far) + random.uniform()) / far * len(filled)).astype(int)])
         body = np.argwhere(scan.outline.rows[slices, :, None] & scan.outline.columns[slices, None, :])
         body[:, 0] = slices[body[:, 0]]
         samples.append(body[random.choice(len(body), ANY_SAMPLES)])
@@ -60,10 +65,15 @@ def _inside(target: CroppedArray) -> np.ndarray:
 
 
 def _around(
-    target: CroppedArray, scan: PreprocessedCase, view: Preprocessing, random: np.random.RandomState, share: float
+    target: CroppedArray,
+    scan: PreprocessedCase,
+    view: Preprocessing,
+    random: np.random.RandomState,
+    share: float,
+    depth: int,
 ) -> Iterator[np.ndarray]:
     near, wide = (surroundings(target, scan, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
-    slices = random.permutation(np.flatnonzero(wide.values.numpy().any((1, 2))))[:NEAR_SLICES]
+    slices = random.permutation(np.flatnonzero(wide.values.numpy().any((1, 2))))[:depth]
     for zone, count in ((near.values, NEAR_SAMPLES), (wide.values & ~near.values, SHELL_SAMPLES)):
         points = np.argwhere(zone.numpy()[slices])
         points = points[random.permutation(len(points))[: int(share * count)]]

@@ -36,11 +36,12 @@ def plan_for(names, **choices):
         (KIDNEYS, (1, 0)),
         (["1002", "bone", "2002"], (2, 1, 0)),
         (["liver"], ()),
+        (["bone"], ()),
         (["1002"], ()),
         ([*KIDNEYS, "liver"], ()),
     ],
 )
-def test_only_twins_and_midline_structures_are_mirrored(names, mirror):
+def test_organs_are_mirrored_only_with_their_twins(names, mirror):
     assert plan_for(names).mirror == mirror and not plan_for(names, mirror=False).mirror
 
 
