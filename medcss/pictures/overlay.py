@@ -67,14 +67,14 @@ def draw_overlay(
     styles: Mapping[str, Style] = {},
     values: Mapping[str, int] | None = None,
     confidence: Mapping[str, float] = {},
+    focus: Mask | None = None,
     title: str = "",
 ) -> None:
-    """Draw the sections that show the structures best, and above all the one with the lowest `confidence`.
+    """Draw the sections that show the structures best, or that show most of `focus`.
 
-    With `values`, colours are those of the other formats.
+    With `values`, colours are those of the other formats. A legend that cannot name all prefers low `confidence`.
     """
-    doubted = min((name for name in confidence if masks[name].voxels), key=confidence.__getitem__, default=None)
-    sections = SectionCutter(image, masks, masks[doubted] if doubted else None).overview()
+    sections = SectionCutter(image, masks, focus).overview()
     names = list(masks)
     if len(names) > MAX_KEYS:
         shown = {name for section in sections for name in section.outlines}

@@ -17,7 +17,7 @@ from medcss.io.names import file_names
 from medcss.io.outputs import write
 from medcss.io.outputs.folder import OutputFolder
 from medcss.io.outputs.predictions import KIND, Job, PredictionFolder
-from medcss.io.volume import Segmentation, Volume
+from medcss.io.volume import Mask, Segmentation, Volume
 from medcss.progress import Progress
 from medcss.site.batches import each_image, within_memory
 from medcss.site.predicted import PredictedCase, Prediction, worst_first
@@ -27,6 +27,8 @@ from medcss.store.ledger import digest_of
 
 if TYPE_CHECKING:
     from medcss.inference.ensemble import CasePrediction
+
+DOUBT = (0.1, 0.9)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ def predict(
 def _load(job: Job) -> Volume:
     _ = job.origin  # The files are hashed before they are read.
     return job.case.load_image()
+
+
+def _doubtful_voxels(prediction: "CasePrediction") -> Mask | None:
+    """Of the least confident mask. Its largest slice would be the one that misses a hole."""
+    found = [structure for structure in prediction.structures.values() if structure.mask.voxels]
+    if not found:
+        return None
+    worst = min(found, key=lambda structure: structure.confidence or 0)
+    values = worst.probability.values.numpy()
+    return Mask(worst.mask.shape, worst.probability.box, (values > DOUBT[0]) & (values < DOUBT[1]))
 
 
 class Run:
@@ -145,7 +157,7 @@ class Run:
                 if self.options.probabilities:
                     self._write_probabilities(case, image, predictions)
                 if self.options.overlay or self.options.report:
-                    self._draw(job, case, results[worst.frame or 0])
+                    self._draw(job, case, results[worst.frame or 0], predictions[worst.frame or 0])
             self._succeed(job, case, worst)
 
     def _write_masks(self, case: Case, results: Sequence[Segmentation]) -> None:
@@ -164,7 +176,7 @@ class Run:
             maps = [self.predictor.probability_map(frame, name) for frame in frames]
             write.write_nifti(path, maps[0] if len(maps) == 1 else np.stack(maps, axis=-1), image.affine, case)
 
-    def _draw(self, job: Job, case: Case, result: Segmentation) -> None:
+    def _draw(self, job: Job, case: Case, result: Segmentation, prediction: "CasePrediction") -> None:
         from medcss.pictures.overlay import draw_overlay
 
         path = self._picture(case)
@@ -176,6 +188,7 @@ class Run:
                 styles=self.predictor.styles,
                 values=result.values,
                 confidence=result.confidence,
+                focus=_doubtful_voxels(prediction),
                 title=case.name,
             )
 
