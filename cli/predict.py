@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import medcss
+from medcss.errors import ConfigError
 
 from .console import (
     AsJson,
@@ -54,13 +55,15 @@ def predict(
     ] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Go on, and segment each scan that arrives in INPUT.")] = False,
     settle: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", help="With --watch, a series is complete after so long with no new file."),
-    ] = 15,
+        float | None,
+        typer.Option(metavar="SECONDS", help="With --watch, a series is complete after so long (15) with no new file."),
+    ] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Segment scans, and list them worst first. Those whose results are up to date are skipped."""
+    if settle is not None and not watch:
+        raise ConfigError("--settle is how long --watch waits. Add --watch, or leave it out.")
     opened = medcss.Site.open(site)
     options: dict[str, Any] = {
         "structures": structures,
@@ -73,6 +76,9 @@ def predict(
         "overwrite": overwrite,
     }
     if watch:
+        from medcss.site.site import SETTLE_SECONDS
+
+        settle = SETTLE_SECONDS if settle is None else settle
         results = opened.watch(source, output, settle_seconds=settle, **options)
         say(f"Watching {source}. A series is complete after {settle:g} s with no new file. Ctrl-C stops.", console=err)
         with suppress(KeyboardInterrupt):

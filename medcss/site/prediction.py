@@ -13,6 +13,7 @@ import numpy as np
 from medcss.errors import ConfigError, DataError, OutputError
 from medcss.io.dataset import Case, files_behind, find_scans
 from medcss.io.formats.files import OVERLAY, is_picture
+from medcss.io.formats.scan import FileScan
 from medcss.io.names import file_names
 from medcss.io.outputs import write
 from medcss.io.outputs.folder import OutputFolder
@@ -81,7 +82,8 @@ class Run:
     def __init__(self, predictor: Predictor, outputs: OutputFolder, options: PredictOptions) -> None:
         self.predictor, self.outputs, self.options = predictor, outputs, options
         self.names = predictor.select(options.structures)
-        self.folder = PredictionFolder(outputs, predictor.values, self.files_of)
+        taught = {step.record.id: step.record.names for step in predictor.steps}
+        self.folder = PredictionFolder(outputs, predictor.values, taught, self.files_of)
         self.page = ReviewPage(outputs, wanted=options.report)
         self.done: dict[Job, PredictedCase] = {}
         self.failures: dict[str, str] = {}
@@ -89,6 +91,8 @@ class Run:
     def jobs(self, cases: Sequence[Case]) -> list[Job]:
         """Raises DataError if the format does not suit one of the cases."""
         for case in cases:
+            if self.options.append and isinstance(case.scan, FileScan):
+                raise DataError(f"{case.scan.files[0]}: not DICOM, so it has no structure set. Leave out --append.")
             self.files_of(case)
         predictor = self.predictor
         models = [predictor.config, *(step.stored for step in predictor.steps)]

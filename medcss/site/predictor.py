@@ -17,6 +17,9 @@ from medcss.store.folder import Store
 if TYPE_CHECKING:
     from medcss.inference.ensemble import CasePrediction, Ensemble
 
+FEWEST_FRAMES = 5
+"""Fewer volumes in one file are likelier to be channels, such as PET and CT, or four MR sequences."""
+
 
 class Predictor:
     """Segments volumes in memory, with the models that a site had when `Site.predictor` returned it.
@@ -101,9 +104,10 @@ class Predictor:
     def frames_of(self, image: Volume, case: str) -> list[Volume]:
         """The image itself, or its frames if it has several volumes that no step takes as channels."""
         taken = {step.record.plan.view.channels for step in self.steps}
-        if not image.may_be_cine or len(image.array) in taken or 1 not in taken:
+        count = len(image.array)
+        if not image.may_be_cine or count < FEWEST_FRAMES or count in taken or 1 not in taken:
             return [image]
-        notice(f"{case}: its {len(image.array)} volumes are segmented frame by frame")
+        notice(f"{case}: its {count} volumes are segmented frame by frame")
         return image.frames()
 
     def infer(self, image: Volume, names: Sequence[str], case: str) -> "CasePrediction":

@@ -70,13 +70,9 @@ class Evaluation:
     """Empty unless a site was scored."""
     tolerance_mm: float
     """It counts pixels where their size is unknown."""
+    distance_units: tuple[str, ...]
+    """Either "mm", or "pixels" for images whose pixel size is unknown, or both."""
     failures: Mapping[str, str]
-
-    @property
-    def distance_units(self) -> list[str]:
-        """Which of "mm" and "pixels" its distances are in."""
-        units = [unit for unit in ("mm", "pixels") if any(getattr(s, f"hd95_{unit}") is not None for s in self.cases)]
-        return units or ["mm"]
 
 
 @dataclass(frozen=True)
@@ -113,6 +109,7 @@ class Scorer:
         self.structures, self.tolerance_mm = structures, options.tolerance_mm
         self._table, self._page = output(options.csv, "table of scores"), output(options.report, "report of scores")
         self._scores: dict[Case, list[CaseScore]] = {}
+        self._units: set[str] = set()
         self._failures: dict[str, str] = {}
         self._worst: list[tuple[CaseScore, Picture]] = []
 
@@ -142,6 +139,7 @@ class Scorer:
         if self._page:
             self._keep_worst(scores, image, labels, masks)
         self._scores[case] = scores
+        self._units.add("mm" if image.has_spacing else "pixels")
 
     def finish(self, title: str, dice_after_step: Mapping[int, Mapping[str, float]] = {}) -> Evaluation:
         """Take the means, and write the files. `title` is the report's."""
@@ -158,6 +156,7 @@ class Scorer:
             patients=len({case.patient for case in self._scores}),
             dice_after_step=dict(dice_after_step),
             tolerance_mm=self.tolerance_mm,
+            distance_units=tuple(sorted(self._units or {"mm"})),
             failures=self._failures,
         )
         if self._table:

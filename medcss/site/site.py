@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 AnyPath = str | PathLike[str]
 Names = str | Sequence[str] | None
 
+SETTLE_SECONDS = 15.0
+
 
 def optional_path(path: AnyPath | None) -> Path | None:
     return Path(path) if path else None
@@ -178,7 +180,7 @@ class Site:
         source: AnyPath,
         output: AnyPath,
         *,
-        settle_seconds: float = 15,
+        settle_seconds: float = SETTLE_SECONDS,
         stop: Event | None = None,
         overwrite: bool = False,
         **options: Any,

@@ -1,6 +1,7 @@
 """Knowing what to review: confidence and notes in every output, and the pages in a real browser."""
 
 import csv
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,11 +12,12 @@ import pytest
 from PIL import Image
 
 from medcss import Volume
+from medcss.errors import OutputError
 from medcss.site import review
 from tests.helpers import snapshot, voxels
 from tests.io.export import write_export
 from tests.io.phantom import save
-from tests.privacy.synthetic import step
+from tests.privacy.synthetic import site_with, step
 from tests.thresholds import MILLILITRE, bright, scan
 
 HOSTILE = '<b>x</b>"><img src=x>'
@@ -128,15 +130,15 @@ def test_a_picture_is_measured_in_pixels_and_a_cine_frame_by_frame(medcss, untra
     untrained("liver")
     Path("in").mkdir()
     Image.fromarray(bright(60).reshape(10, 12).astype(np.uint8)).save("in/flat.png")
-    save(Path("in/cine.nii"), np.stack([bright(ml) for ml in (50, 20, 40)], axis=-1), MILLILITRE)
+    save(Path("in/cine.nii"), np.stack([bright(ml) for ml in (50, 20, 40, 45, 48)], axis=-1), MILLILITRE)
     options = ("-o", "out", "--overlay", "--probabilities", "--json")
     [cine], [flat] = (medcss("predict", "site", file, *options).json["cases"] for file in sorted(Path("in").iterdir()))
     assert (flat["volumes_ml"], flat["sizes"], flat["size_unit"]) == ({}, {"liver": 60}, "pixels")
     assert [(row["volume_ml"], row["pixels"], row["frame"]) for row in table()] == [
-        *((f"{ml}.0", "", str(frame)) for frame, ml in enumerate((50, 20, 40))),
+        *((f"{ml}.0", "", str(frame)) for frame, ml in enumerate((50, 20, 40, 45, 48))),
         ("", "60", ""),
     ]
-    assert cine["frame"] == 1 and voxels("out/cine.nii.gz").sum(axis=(0, 1, 2)).tolist() == [50, 20, 40]
+    assert cine["frame"] == 1 and voxels("out/cine.nii.gz").sum(axis=(0, 1, 2)).tolist() == [50, 20, 40, 45, 48]
     np.testing.assert_array_equal(voxels("out/cine.probabilities/liver.nii.gz"), voxels("out/cine.nii.gz"))
     assert np.asarray(Image.open("out/flat.png")).sum() == 60 and Path("out/flat.overlay.png").is_file()
 
@@ -149,3 +151,15 @@ def test_append_keeps_the_structure_sets_own_contours(medcss, untrained):
     [file] = medcss("predict", "site", "in", "-o", "out", "--append", "--json").json["cases"][0]["files"]
     assert [roi.ROIName for roi in pydicom.dcmread(file).StructureSetROISequence] == ["PTV", "liver"]
     assert "RTSTRUCT" in medcss("predict", "site", "in", "-o", "out", "--append", "--format", "seg", code=1).err
+
+
+def test_a_renamed_structure_goes_on_in_its_folder_but_another_cannot_take_its_value(untrained):
+    site = untrained("liver", "spleen")
+    site.predict(scan("a.nii", 3), "out")
+    site.rename("liver", "Leber")
+    assert not site.predict(scan("b.nii", 4), "out").failures
+    assert json.loads(Path("out/labels.json").read_text()) == {"Leber": 1, "spleen": 2}
+    other = site_with(Path("other"), "aorta")
+    other.store.add_step(site.store.steps[1].record, *step("spleen")[1:])
+    with pytest.raises(OutputError, match="1 is Leber, not aorta"):
+        other.predict("b.nii", "out")

@@ -17,10 +17,13 @@ KIND = "table of labels"
 
 
 class LabelsJson:
-    """`unrelated` are files in the folder that will not depend on it: scans, and masks that are about to go."""
+    """`unrelated` are files in the folder that will not depend on it: scans, and masks that are about to go.
 
-    def __init__(self, outputs: OutputFolder, unrelated: Collection[Path] = ()) -> None:
-        self.outputs, self.path = outputs, outputs.path / LABELS
+    `known` are today's names of structures whose steps drew masks here. If it lacks one, that was renamed since.
+    """
+
+    def __init__(self, outputs: OutputFolder, unrelated: Collection[Path] = (), known: Collection[str] = ()) -> None:
+        self.outputs, self.path, self.known = outputs, outputs.path / LABELS, known
         self.unrelated = {file.absolute() for file in unrelated}
 
     def in_use(self) -> ValueTable:
@@ -35,12 +38,12 @@ class LabelsJson:
 
     def clash(self, values: Mapping[str, int]) -> str | None:
         """How the file differs from `values`, if they cannot both be true."""
-        return _clash(self._read(), values)
+        return _clash(self._renamed(self._read(), values), values)
 
     def require(self, values: Mapping[str, int]) -> dict[str, tuple[int, ...]] | None:
         """The table to write for masks with these `values`, or None if the file will do. Raises OutputError."""
         with self.outputs.record.reading():
-            table = dict(self.in_use())
+            table = self._renamed(self.in_use(), values)
             if clash := _clash(table, values):
                 raise OutputError(f"{self.path}: in the masks of this folder, {clash}. Choose another folder.")
             known = set(map(fold, table))
@@ -61,6 +64,13 @@ class LabelsJson:
         content = {name: single.get(name, own) for name, own in table.items()}
         with self.outputs.writing([self.path], Origin(kind=KIND, labels=single)), atomic_path(self.path) as draft:
             draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    def _renamed(self, table: ValueTable, values: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        listed, current = set(map(fold, table)), set(map(fold, values))
+        new: dict[tuple[int, ...], str] = {
+            (value,): name for name, value in values.items() if name in self.known and fold(name) not in listed
+        }
+        return {name if fold(name) in current else new.get(own, name): own for name, own in table.items()}
 
     def _read(self) -> ValueTable:
         legend = legend_beside(self.outputs.path, {})

@@ -55,13 +55,17 @@ class Job:
 
 
 class PredictionFolder:
-    """`files_of` gives all the files that a case's result consists of."""
+    """`taught` has each step's structures by its id. `files_of` gives all the files of a case's result."""
 
     def __init__(
-        self, outputs: OutputFolder, values: Mapping[str, int], files_of: Callable[[Case], list[Path]]
+        self,
+        outputs: OutputFolder,
+        values: Mapping[str, int],
+        taught: Mapping[str, Sequence[str]],
+        files_of: Callable[[Case], list[Path]],
     ) -> None:
         self.outputs, self.record, self.values, self.files_of = outputs, outputs.record, values, files_of
-        self.volumes = outputs.path / VOLUMES
+        self.taught, self.volumes = taught, outputs.path / VOLUMES
         self._labels = LabelsJson(outputs)
         self._unlisted = 0
 
@@ -217,12 +221,14 @@ class PredictionFolder:
     def _make_way_for_labels(self, jobs: Sequence[Job]) -> None:
         """With `overwrite`, a folder may pass to a site with other values, if that replaces every mask in it."""
         scans = [job.case.scan.files[0] for job in jobs]
-        self._labels = LabelsJson(self.outputs, scans)
+        steps = {step for line in self.record.cases.values() for step in line.origin.steps}
+        known = {name for step in steps for name in self.taught.get(step, ())}
+        self._labels = LabelsJson(self.outputs, scans, known)
         if self.outputs.overwrite and self._labels.clash(self.values):
             names = [self.record.names[job.place] for job in jobs if job.place in self.record.names]
             files = [self.outputs.path / file for name in names for file in self.record.cases[name.casefold()].files]
             own = [file for file in files if self.outputs.is_own(file, KIND)]
-            LabelsJson(self.outputs, [*scans, *own]).require(self.values)
+            LabelsJson(self.outputs, [*scans, *own], known).require(self.values)
             for job in jobs:
                 self.withdraw(job)
         self._labels.require(self.values)
