@@ -16,6 +16,7 @@ STEPS = {
     "hippocampus": ("anterior", "posterior"),
     "abdomen_mr": ("liver", "right_kidney,left_kidney,spleen"),
 }
+HOSPITALS = {hospital: f"glioma/hospital_{hospital}.json" for hospital in "abc"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 def parser(description: str) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("data", type=Path, help="the folder that holds head_neck, hippocampus and abdomen_mr")
+    arguments.add_argument("data", type=Path, help="the folder that holds the data sets")
     arguments.add_argument("work", type=Path, help="a folder for the sites, which the benchmarks share")
     return arguments
 
@@ -61,3 +62,30 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
     print(flush=True)
+
+
+def cases_of(*datalists: Path) -> list[dict]:
+    """Their training cases, with absolute paths."""
+    return [
+        case | {part: str((datalist.parent / case[part]).absolute()) for part in ("image", "label")}
+        for datalist in datalists
+        for case in json.loads(datalist.read_text())["training"]
+    ]
+
+
+def write_datalist(file: Path, like: Path, cases: Sequence[dict]) -> Path:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(json.loads(like.read_text()) | {"training": list(cases)}))
+    return file
+
+
+def tasks(data: Path, work: Path, name: str) -> tuple[list[tuple[Path, str | None]], Path]:
+    """A data set's steps, each as its labelled scans and its structures, and its test set."""
+    if name == "fetal_head":
+        return [(data / name / "train", None)], data / name / "test"
+    if name == "glioma":
+        lists = [data / file for file in HOSPITALS.values()]
+        steps = [(write_datalist(work / "glioma.json", lists[0], cases_of(*lists)), "tumour")]
+    else:
+        steps = [(data / name / f"step{n}.json", names) for n, names in enumerate(STEPS.get(name, [None]))]
+    return steps, data / name / "test.json"

@@ -1,65 +1,55 @@
-"""What statistics alone can do: segment from a bundle, merge, and keep a step silent on other anatomy.
+"""What a site's statistics can do alone: segment from a bundle, teach a decoder, and merge with other hospitals'."""
 
-It uses the `branch` sites that accuracy.py leaves in the same work folder.
-"""
-
-import json
-import tempfile
+import shutil
 from pathlib import Path
 
-import numpy as np
-from common import STEPS, medcss, parser, print_table
+from common import HOSPITALS, parser, print_table, seconds, tasks
 
 from medcss import Site
+from medcss.io.dataset import find_scans
+
+arguments = parser(__doc__)
+arguments.add_argument("set", choices=("glioma", "hippocampus", "head_neck", "abdomen_mr", "hospitals"))
+arguments.add_argument("--site", type=Path, help="the sender, which accuracy.py left; not for `hospitals`")
+arguments.add_argument("--minutes", type=float, default=0, help="for each decoder that is trained; 0 distils none")
+options = arguments.parse_args()
+steps, test = tasks(options.data, options.work, "glioma" if options.set == "hospitals" else options.set)
+shutil.rmtree(work := options.work / f"exchange-{options.set}", ignore_errors=True)
 
 
-def bundle(data: Path, sender: Site, scratch: Path) -> None:
-    sender.export(scratch / "sent.medcss")
-    receiver = Site.create(scratch / "receiver")
-    receiver.import_bundles([scratch / "sent.medcss"])
-    sent, received = (site.evaluate(data / "test.json") for site in (sender, receiver))
-    pairs = {name: (score.dice, received.structures[name].dice) for name, score in sent.structures.items()}
-    pairs["mean"] = sent.mean_dice, received.mean_dice
-    rows = ((name, f"{a:.3f}", f"{b:.3f}", f"{b / a:.1%}") for name, (a, b) in pairs.items())
-    print_table(("structure", "sender", "bundle alone", "share"), rows)
-    print(f"Largest statistics of a step: {max(len(s.read('statistics')) for s in sender.store.steps) / 1e6:.2f} MB\n")
+def bundle_of(site: Site) -> Path:
+    """Small cohorts may leave here, since these data are public."""
+    (site.store.path / "policy.toml").write_text("min_patients = 1")
+    return site.export(work / f"{site.store.path.name}.medcss").file
 
 
-def merging(data: Path, scratch: Path) -> None:
-    listing = json.loads((data / "step1.json").read_text())
-    cases = [case | {part: str(data / case[part]) for part in ("image", "label")} for case in listing["training"]]
-    medcss("init", scratch / "pooled", "--method", "moments")
-    timed = medcss("add", scratch / "pooled", data / "step1.json", "--structures", "mandible")
-    print(f"A moments step on {len(cases)} patients: {timed.seconds:.1f} s")
-    merged = Site.create(scratch / "merged", method="moments")
-    for part in (cases[:16], cases[16:]):
-        (scratch / "part.json").write_text(json.dumps(listing | {"training": part}))
-        merged.add(scratch / "part.json", "mandible")
-    first, second, whole = (
-        s.statistics().moments[0] for s in (*merged.store.steps, *Site.open(scratch / "pooled").store.steps)
-    )
-    error = np.abs((first + second).gram - whole.gram).max() / whole.gram.max()
-    print(f"Merged against pooled: largest difference in G is {error:.1e} of its largest entry\n")
+def receiving(name: str, *bundles: Path) -> Site:
+    (site := Site.create(work / name)).import_bundles(bundles)
+    return site
 
 
-def silence(data: Path, sites: dict[str, Site], scratch: Path) -> None:
-    """Steps are independent of their site, so copying them into one equals adding them there."""
-    both = Site.create(scratch / "both")
-    for step in (step for site in sites.values() for step in site.store.steps):
-        both.store.add_step(step.record, step.statistics(), step.weights())
-    rows = []
-    for (name, site), other in zip(sites.items(), reversed(sites), strict=True):
-        own = list(site.status().structures)
-        alone, together = (s.evaluate(data / name / "test.json", own).mean_dice for s in (site, both))
-        cases = both.predict(data / other / "test.json", scratch / other).cases
-        drawn = max(sum(case.volumes_ml[structure] for structure in own) for case in cases)
-        rows.append((name, f"{alone:.4f}", f"{together:.4f}", f"{drawn:.2f}"))
-    print_table(("steps", "Dice alone", "Dice in one site", "most drawn on a scan of the other (ml)"), rows)
+def row(name: str, site: Site) -> tuple[str, ...]:
+    images, predictor = [case.load_image() for case in find_scans(test)[:4]], site.predictor()
+    spent = seconds(lambda: list(map(predictor.segment, images))) / len(images)
+    return name, f"{site.evaluate(test, history=False).mean_dice:.3f}", f"{spent:.2f}"
 
 
-options = parser(__doc__).parse_args()
-taught = {name: Site.open(max(options.work.glob(f"{name}-branch-*"))) for name in STEPS}
-with tempfile.TemporaryDirectory() as folder:
-    bundle(options.data / "head_neck", taught.pop("head_neck"), Path(folder))
-    merging(options.data.absolute() / "head_neck", Path(folder))
-    silence(options.data, taught, Path(folder))
+if options.set == "hospitals":
+    sites = {key: Site.create(work / key) for key in HOSPITALS}
+    for key, site in sites.items():
+        site.add(options.data / HOSPITALS[key], minutes=options.minutes or 1)
+    bundles = {key: bundle_of(site) for key, site in sites.items()}
+    rows = [row("all three bundles", receiving("all", *bundles.values()))]
+    for key, site in sites.items():
+        rows.append(row(f"{key}'s decoder", site))
+        site.import_bundles([bundle for other, bundle in bundles.items() if other != key])
+        rows.append(row(f"{key}'s decoder and the other bundles", site))
+else:
+    sender = Site.open(shutil.copytree(options.site, work / "sender"))
+    receiver = receiving("receiver", bundle_of(sender))
+    rows = [row("sender", sender), row("bundle alone", receiver)]
+    if options.minutes:
+        receiver.add(unlabelled=steps[0][0], minutes=options.minutes)
+        rows.append(row("after --unlabelled, on the first step's scans", receiver))
+print(f"{options.set}\n")
+print_table(("site", "Dice", "seconds a scan"), rows)

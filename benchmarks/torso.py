@@ -61,7 +61,7 @@ def write_cohort(datalist: Path, seeds: list[int]) -> Path:
 def taught_site(work: Path) -> Path:
     """A site that has learned both steps. It is made once."""
     if not (site := work / "site").exists():
-        cohort = write_cohort(work / "train.json", [1, 2])
+        cohort = write_cohort(work / "train.json", [1, 2, 3])
         medcss("init", site)
         for names in STEPS:
             medcss("add", site, cohort, "--structures", ",".join(names), "--iterations", 500)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from medcss.inference.pruning import main_clusters
 from medcss.inference.windows import chunks, padded, window_of, windows_around
 from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
 from medcss.models.device import Hardware
@@ -35,6 +36,8 @@ class SlicePredictor:
     stride: int
     """It searches one slice in so many."""
     planes: int = 1
+    organs: bool = False
+    """Whether each structure is one piece in a fixed place."""
     context_cells: int = 16
     """The margin of a window around a candidate. A network has learned from patches, and needs little."""
 
@@ -109,22 +112,27 @@ class SliceSearch:
     def _complete(self, predictor: SlicePredictor, found: Pieces) -> dict[str, PlaneProbabilities]:
         """Predict the gaps beside the candidates, then the other planes: no slice shows how far a structure goes."""
         gaps = self._around(
-            predictor, self._candidates(found), predictor.stride - 1, read=self._searched(predictor.stride)
+            predictor, self._candidates(predictor, found), predictor.stride - 1, read=self._searched(predictor.stride)
         )
         planes = [{name: found[name] + gaps[name] for name in found}]
         if predictor.planes == 1 or self.scan.shape[0] < FEWEST_SLICES:
             return {name: PlaneProbabilities([pieces]) for name, pieces in planes[0].items()}
-        candidates = self._candidates(planes[0])
+        candidates = self._candidates(predictor, planes[0])
         for plane in range(1, predictor.planes):
             axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
             turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, read=set())
             planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
         return {name: PlaneProbabilities([pieces[name] for pieces in planes]) for name in found}
 
-    def _candidates(self, found: Pieces) -> np.ndarray:
+    def _candidates(self, predictor: SlicePredictor, found: Pieces) -> np.ndarray:
         candidates = np.zeros(self.scan.shape, bool)
-        for piece in itertools.chain(*found.values()):
-            candidates[piece.box] |= (piece.values > FAINT).numpy()
+        for pieces in filter(None, found.values()):
+            if predictor.organs:
+                for voxels in main_clusters(pieces, self.scan.shape, predictor.stride, FAINT):
+                    candidates[*voxels] = True
+            else:
+                for piece in pieces:
+                    candidates[piece.box] |= (piece.values > FAINT).numpy()
         return candidates
 
     def _around(self, predictor: SlicePredictor, candidates: np.ndarray, reach: int, read: set[int]) -> Pieces:

@@ -48,6 +48,8 @@ class Plan(Record):
     sparse_search: bool = False
     """Whether the structures are so thick that prediction may search some slices first, and skip most others."""
     sparse_stride: Literal[4, 8, 16] = 4
+    organs: bool = False
+    """Whether each structure is one piece in a fixed place, so that prediction need not look closely at every speck."""
     exclusive: bool = False
     """Whether the structures never overlap, and so share one softmax."""
     mirror: tuple[NonNegativeInt, ...] = ()

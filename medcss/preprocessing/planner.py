@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from medcss.config import PlanChoices
-from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, shapes_of
+from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, is_single, shapes_of
 from medcss.preprocessing.grid import world_axes
 from medcss.preprocessing.plan import FEWEST_SLICES, Plan, Preprocessing
 from medcss.preprocessing.symmetry import mirror_partners
@@ -52,7 +52,10 @@ def make_plan(
     cubic = 1 / CUBIC_WITHIN <= view.slice_mm / view.pixel_mm <= CUBIC_WITHIN
     planes = choices.planes or (3 if cubic and depth_mm >= FEWEST_SLICES * view.slice_mm else 1)
     thick = slices >= SPARSE_SEARCH_SLICES
-    return Plan(view=view, patch=patch, batch=batch, planes=planes, sparse_search=thick, sparse_stride=stride)
+    organs = all(is_single(fingerprints, name) and has_fixed_place(fingerprints, name) for name in _names(fingerprints))
+    return Plan(
+        view=view, patch=patch, batch=batch, planes=planes, sparse_search=thick, sparse_stride=stride, organs=organs
+    )
 
 
 def moments_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choices: PlanChoices, device: str) -> Plan:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from medcss.preprocessing.fingerprint import has_fixed_place
 from medcss.preprocessing.plan import Preprocessing
 from medcss.preprocessing.planner import by_scale, decoder_plan, make_plan, with_finer_search
 from medcss.steps.cohort import Cohort
@@ -56,9 +57,10 @@ def _record(
     inherited = parent.record.plan
     # Strides count slices, so the new cohort's is derived anew on the decoder's own grid.
     own = make_plan(fingerprints, choices, device, inherited.view)
+    lesions = any(has_fixed_place(fingerprints, name) is False for name in names)
     changes = {
         "number": number,
-        "plan": with_finer_search(inherited, own),
+        "plan": with_finer_search(inherited, own).model_copy(update={"organs": inherited.organs and not lesions}),
         "taught": tuple(names),
         "sources": sources,
         "patients": parent.record.patients + patients,

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from medcss.errors import ConfigError, DataError, SiteError
@@ -96,7 +97,8 @@ def _solve(models: ModelCache, steps: Sequence[Step], weights: Sequence[tuple[st
         name: pooled_structure(name, weight, steps, [part.prototypes[name] for part in statistics])
         for name, weight in weights
     }
-    predictor = closed_form_predictor(groups, view, frozen, finest_stride(steps))
+    organs = all(step.record.plan.organs for step in steps)
+    predictor = replace(closed_form_predictor(groups, view, frozen, finest_stride(steps)), organs=organs)
     return [EnsembleMember(view, SliceInferer(view, frozen.encode, models.hardware), predictor, known)]
 
 

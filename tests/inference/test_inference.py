@@ -79,3 +79,11 @@ def test_the_other_planes_outvote_the_first_unless_the_scan_is_a_thin_slab():
     assert search(inside, in_axial_slices_only, stride=4, planes=3)[0][inside] == pytest.approx(1 / 3, abs=1e-3)
     thin = inside[..., 22:28]
     np.testing.assert_array_equal(search(thin, in_axial_slices_only, stride=4, planes=3)[0], thin)
+
+
+def test_specks_cost_an_organ_no_close_looks_and_it_is_found_whole():
+    organ = ellipsoid((20, 20, 24), (8, 8, 20))
+    specks = np.zeros(SHAPE, bool)
+    specks[70::20, 10::30, ::16] = True
+    (found, cost), (_, full_cost) = (search(organ | specks, stride=16, planes=3, organs=o) for o in (True, False))
+    assert (found[organ] > 0.999).all() and cost < 0.5 * full_cost
