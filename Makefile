@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/medcss demo demo
 
-test: .venv/installed
+test: .venv/monailabel-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
@@ -17,5 +17,9 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable '.[dev]'
-	$(BIN)/python -m pip install --no-deps monailabel  # only its client, which the server is tested with
+	touch $@
+
+# The server is tested with MONAI Label's client, which needs none of that package's many dependencies.
+.venv/monailabel-installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps monailabel==0.8.5
 	touch $@
