@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from medcss.config import overlay
+from medcss.errors import TrainingError
 from medcss.protocols.checkpoints import Checkpoints
 from medcss.protocols.layouts import read_photos
 from medcss.protocols.photos import PhotoStudy
@@ -67,7 +68,10 @@ def main() -> None:
     print("| candidate | mIoU old | mIoU new | mIoU all | CPU seconds |\n|---|---:|---:|---:|---:|")
     for candidate in given.candidates:
         started = time.process_time()
-        means = score(candidate, root, given.protocol, given.work)
+        try:
+            means = score(candidate, root, given.protocol, given.work)
+        except TrainingError:
+            means = Means()  # It diverged.
         scores = " | ".join("-" if mean is None else f"{mean:.1f}" for mean in (means.old, means.new, means.all))
         print(f"| {candidate} | {scores} | {time.process_time() - started:.0f} |", flush=True)
 
