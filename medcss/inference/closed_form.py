@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from medcss.inference.slices import SlicePredictor, Stages
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
-from medcss.models.random_features import LEVELS, on_cells
+from medcss.models.random_features import on_cells, solution
 from medcss.models.resizing import resize
 from medcss.preprocessing.plan import Preprocessing
 
@@ -29,10 +28,9 @@ def closed_form_predictor(
 ) -> SlicePredictor:
     """Each group of structures is solved on its own, and all share φ."""
     features, names = frozen.random_features(view), [name for moments in groups for name in moments.structures]
-    solution = np.hstack([moments.solve() for moments in groups]) / LEVELS
-    weights = torch.from_numpy(solution).to(frozen.hardware.device, torch.float32)
+    weights = torch.hstack([solution(moments, frozen.hardware.device) for moments in groups])
 
-    def read(images: torch.Tensor, stages: Stages) -> torch.Tensor:
+    def predict(images: torch.Tensor, stages: Stages) -> torch.Tensor:
         with torch.autocast(images.device.type, enabled=False):
             maps = features.maps(on_cells(images, view), stages)
             scores, nearness = images.new_zeros(*maps.shape, len(names)), images.new_zeros(maps.shape)
@@ -53,4 +51,4 @@ def closed_form_predictor(
             fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2)
             return (SHARPNESS * (resize(scores.movedim(-1, 1), images.shape[2:]) - THRESHOLD)).sigmoid()
 
-    return SlicePredictor(names, read, stride, context_cells=frozen.encoder.reach_cells)
+    return SlicePredictor(names, predict, stride, context_cells=frozen.encoder.reach_cells)

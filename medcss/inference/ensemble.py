@@ -131,7 +131,9 @@ def reject_out_of_distribution(
         ):
             probability = grid.inverse(candidate.probability)
             mask = StructurePrediction.of(probability, grid.source_shape).mask
-            if not known.prototypes or ((look := embedder().embed(mask)) and is_alike(look, known.prototypes)):
+            if not known.prototypes or (
+                (embedding := embedder().embed(mask)) and is_alike(embedding, known.prototypes)
+            ):
                 votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in candidate.dropped))
                 break
             votes[name] = None

@@ -20,7 +20,7 @@ from medcss.preprocessing.plan import FEWEST_SLICES, STRIDES, Preprocessing
 FAINT = 0.1
 """A probability below this makes no candidate."""
 DOUBT_SLICES = 2
-"""The other planes are read this far beyond what the first one found."""
+"""The other planes are predicted this far beyond what the first one found."""
 
 Stages = list[torch.Tensor]
 Pieces = dict[str, list[CroppedArray]]
@@ -32,7 +32,7 @@ class SlicePredictor:
     """What turns slices, and the encoder's features of them, into (slice, structure, row, column) probabilities."""
 
     names: Sequence[str]
-    read: Callable[[torch.Tensor, Stages], torch.Tensor]
+    predict: Callable[[torch.Tensor, Stages], torch.Tensor]
     stride: int
     """It searches one slice in so many."""
     planes: int = 1
@@ -70,22 +70,21 @@ class SliceInferer:
     hardware: Hardware
 
     def __call__(self, case: PreprocessedCase, models: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
-        return SliceSearch(case, self.view.zoom, lambda images: self.encode(images, self.view), self.hardware).read(
-            models
-        )
+        search = SliceSearch(case, self.view.zoom, lambda images: self.encode(images, self.view), self.hardware)
+        return search.predict(models)
 
 
 @dataclass(frozen=True, eq=False)
 class SliceSearch:
     """The inference on one case."""
 
-    scan: PreprocessedCase
+    case: PreprocessedCase
     zoom: int
     encode: Callable[[torch.Tensor], Stages]
     hardware: Hardware
 
     @torch.no_grad()
-    def read(self, predictors: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
+    def predict(self, predictors: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
         return [self._complete(predictor, candidates) for predictor, candidates in self._search(predictors).items()]
 
     def _search(self, predictors: Sequence[SlicePredictor]) -> dict[SlicePredictor, Pieces]:
@@ -97,9 +96,9 @@ class SliceSearch:
         for stride in sorted(STRIDES, reverse=True):
             wanting = [predictor for predictor in predictors if predictor.stride <= stride]
             further = sorted(self._searched(stride) - done)
-            for slices in chunks(further if wanting else [], self.scan.shape[1:], self.zoom):
-                if window := window_of(self.scan, slices, self.zoom):
-                    for predictor, pieces in zip(wanting, self._look(slices, window, wanting), strict=True):
+            for slices in chunks(further if wanting else [], self.case.shape[1:], self.zoom):
+                if window := window_of(self.case, slices, self.zoom):
+                    for predictor, pieces in zip(wanting, self._predict_window(slices, window, wanting), strict=True):
                         for name in predictor.names:
                             candidates[predictor][name] += pieces[name]
             done.update(further)
@@ -107,60 +106,63 @@ class SliceSearch:
 
     def _searched(self, stride: int) -> set[int]:
         """A structure that the scan's edge cuts short may be thinner than the stride, so both ends are among them."""
-        return {*range(0, self.scan.shape[0], stride), self.scan.shape[0] - 1}
+        return {*range(0, self.case.shape[0], stride), self.case.shape[0] - 1}
 
     def _complete(self, predictor: SlicePredictor, found: Pieces) -> dict[str, PlaneProbabilities]:
         """Predict the gaps beside the candidates, then the other planes: no slice shows how far a structure goes."""
         gaps = self._around(
-            predictor, self._candidates(predictor, found), predictor.stride - 1, read=self._searched(predictor.stride)
+            predictor,
+            self._candidates(predictor, found),
+            predictor.stride - 1,
+            whole_slices=self._searched(predictor.stride),
         )
         planes = [{name: found[name] + gaps[name] for name in found}]
-        if predictor.planes == 1 or self.scan.shape[0] < FEWEST_SLICES:
+        if predictor.planes == 1 or self.case.shape[0] < FEWEST_SLICES:
             return {name: PlaneProbabilities([pieces]) for name, pieces in planes[0].items()}
         candidates = self._candidates(predictor, planes[0])
         for plane in range(1, predictor.planes):
-            axes, across = plane_axes(plane), replace(self, scan=self.scan.turned(plane))
-            turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, read=set())
+            axes, across = plane_axes(plane), replace(self, case=self.case.turned(plane))
+            turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, whole_slices=set())
             planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
         return {name: PlaneProbabilities([pieces[name] for pieces in planes]) for name in found}
 
     def _candidates(self, predictor: SlicePredictor, found: Pieces) -> np.ndarray:
-        candidates = np.zeros(self.scan.shape, bool)
+        candidates = np.zeros(self.case.shape, bool)
         for pieces in filter(None, found.values()):
             if predictor.organs:
-                for voxels in main_clusters(pieces, self.scan.shape, predictor.stride, FAINT):
+                for voxels in main_clusters(pieces, self.case.shape, predictor.stride, FAINT):
                     candidates[*voxels] = True
             else:
                 for piece in pieces:
                     candidates[piece.box] |= (piece.values > FAINT).numpy()
         return candidates
 
-    def _around(self, predictor: SlicePredictor, candidates: np.ndarray, reach: int, read: set[int]) -> Pieces:
-        """The pieces within `reach` slices of a candidate. `read` holds the slices that have been read whole."""
+    def _around(self, predictor: SlicePredictor, candidates: np.ndarray, reach: int, whole_slices: set[int]) -> Pieces:
+        """The pieces within `reach` slices of a candidate. `whole_slices` have been predicted whole."""
         found: Pieces = {name: [] for name in predictor.names}
         for near, close in windows_around(candidates, reach, predictor.context_cells * 2 // self.zoom):
-            for slices in chunks([z for z in near if z not in read], sizes(close), self.zoom):
-                if not (body := window_of(self.scan, slices, self.zoom)):
+            for slices in chunks([z for z in near if z not in whole_slices], sizes(close), self.zoom):
+                if not (body := window_of(self.case, slices, self.zoom)):
                     continue
                 window = padded(close, self.zoom) if math.prod(sizes(close)) < math.prod(sizes(body)) else body
-                (pieces,) = self._look(slices, window, [predictor])
+                (pieces,) = self._predict_window(slices, window, [predictor])
                 if any(_is_cut(piece, window, body) for piece in itertools.chain(*pieces.values())):
-                    (pieces,) = self._look(slices, window := body, [predictor])
+                    (pieces,) = self._predict_window(slices, window := body, [predictor])
                 if window == body:
-                    read.update(slices)
+                    whole_slices.update(slices)
                 for name in found:
                     found[name] += pieces[name]
         return found
 
-    def _look(self, slices: list[int], window: Box, predictors: Sequence[SlicePredictor]) -> list[Pieces]:
-        images, found = self.scan.inputs(slices, window).to(self.hardware.device), []
+    def _predict_window(self, slices: list[int], window: Box, predictors: Sequence[SlicePredictor]) -> list[Pieces]:
+        images, found = self.case.inputs(slices, window).to(self.hardware.device), []
         with self.hardware.autocast():
             stages = self.encode(images)
             for predictor in predictors:
-                probabilities = predictor.read(images, stages).contiguous().cpu()
+                probabilities = predictor.predict(images, stages).contiguous().cpu()
                 pieces: Pieces = {name: [] for name in predictor.names}
                 for n, k in (probabilities.amax((2, 3)) > FAINT).nonzero().tolist():
-                    pieces[predictor.names[k]].append(_trim(probabilities[n, k], slices[n], window, self.scan))
+                    pieces[predictor.names[k]].append(_trim(probabilities[n, k], slices[n], window, self.case))
                 found.append(pieces)
         return found
 
@@ -172,7 +174,7 @@ def _is_cut(piece: CroppedArray, window: Box, body: Box) -> bool:
     return all(sizes(sure)) and any(b.start < w.start == s.start or s.stop == w.stop < b.stop for s, w, b in sides)
 
 
-def _trim(probability: torch.Tensor, index: int, window: Box, scan: PreprocessedCase) -> CroppedArray:
+def _trim(probability: torch.Tensor, index: int, window: Box, case: PreprocessedCase) -> CroppedArray:
     inner = grow(bounding_box((probability > FAINT).numpy()), (1, 1), sizes(window))
-    box = intersect(shifted(inner, window), whole(scan.shape[1:]))
+    box = intersect(shifted(inner, window), whole(case.shape[1:]))
     return CroppedArray((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())

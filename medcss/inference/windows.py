@@ -20,10 +20,10 @@ def chunks(slices: Sequence[int], shape: Sequence[int], zoom: int) -> list[list[
     return [list(slices[start : start + size]) for start in range(0, len(slices), size)]
 
 
-def window_of(scan: PreprocessedCase, slices: list[int], zoom: int) -> Box | None:
+def window_of(case: PreprocessedCase, slices: list[int], zoom: int) -> Box | None:
     """The tissue in these slices, if there is any."""
-    body = scan.outline.within(slices)
-    return padded(grow(body, (MARGIN_PIXELS,) * 2, scan.shape[1:]), zoom) if all(sizes(body)) else None
+    body = case.outline.within(slices)
+    return padded(grow(body, (MARGIN_PIXELS,) * 2, case.shape[1:]), zoom) if all(sizes(body)) else None
 
 
 def padded(window: Box, zoom: int) -> Box:

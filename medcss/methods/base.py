@@ -5,15 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from medcss.config import Config
 from medcss.memory.statistics import Statistics
 from medcss.methods.batch import Batch
-from medcss.methods.losses import cells, on_grid
 from medcss.models.device import Hardware
 from medcss.models.network import Network, Output
 
@@ -89,18 +86,6 @@ class Method:
     def remember(self) -> Statistics:
         """What the next step needs, once training is over."""
         return Statistics()
-
-    @torch.no_grad()
-    def class_features(self, pick: Callable[[Output], torch.Tensor]) -> Iterator[tuple[float, list[np.ndarray]]]:
-        """For each batch of an epoch, its number of background cells and each new class's (cell, channel) features."""
-        for batch in self.task.epoch():
-            features = pick(self.network(batch.images))
-            vectors = cells(features)
-            # Relative to its own peak, even a lesion that is smaller than a cell fills one.
-            share = functional.adaptive_avg_pool2d(batch.targets, (features.shape[2], features.shape[3]))
-            inside = cells(share > share.amax((2, 3), keepdim=True) / 2)
-            background = float(on_grid(batch.unlabelled, features).sum())
-            yield background, [vectors[members].float().cpu().numpy() for members in inside.T]
 
     def start_training(self) -> list[dict[str, Any]]:
         """Put the network in training mode, and return the optimiser's parameter groups."""

@@ -15,20 +15,9 @@ from medcss.privacy.policy import Policy
 from medcss.privacy.screening import SIGNATURE_BYTES, identifiers_in, identifiers_in_name, image_format
 from medcss.records import MAX_TOML_BYTES
 from medcss.store import ledger
-from medcss.store.index import (
-    CHECKPOINT,
-    CONFIG,
-    INDEX,
-    LOCK,
-    POLICY,
-    STEPS,
-    Index,
-    Part,
-    Unlisted,
-    inspect_index,
-    outdated,
-)
+from medcss.store.index import CHECKPOINT, CONFIG, INDEX, LOCK, POLICY, STEPS, Index, Part, inspect_index
 from medcss.store.public_keys import PREFIX
+from medcss.store.unlisted import Unlisted, outdated
 
 CHECKS = ("files", "hashes", "tensors", "images", "identifiers", "ledger", "policy")
 MEANINGS = {

@@ -37,22 +37,26 @@ def require_steps(store: Store) -> None:
         raise SiteError(f"{store.path}: has learned no structure yet. Teach it one with `medcss add`.")
 
 
-def remark(case: str, reading: "CasePrediction", image: Volume) -> None:
+def remark(case: str, prediction: "CasePrediction", image: Volume) -> None:
     """Tell of every empty mask, and of every piece that was dropped."""
-    reasons = dict.fromkeys(reading.skipped.values())
+    reasons = dict.fromkeys(prediction.skipped.values())
     for reason in reasons:
-        names = listed(name for name in reading.skipped if reading.skipped[name] == reason)
-        if len(reading.skipped) == len(reading.structures):
+        names = listed(name for name in prediction.skipped if prediction.skipped[name] == reason)
+        if len(prediction.skipped) == len(prediction.structures):
             raise DataError(f"{case}: no step can read it. The one for {names} cannot, since {reason}.")
         log.warning("%s: the step for %s was skipped, since %s", case, names, reason)
-    if reading.unlike:
+    if prediction.unlike:
         log.warning("%s: unlike the scans of every step, or holds none of their structures; its masks are empty", case)
         return
-    if reading.silenced:
-        log.warning("%s: left empty, since nothing in it is like what was learned: %s", case, listed(reading.silenced))
-    explained = {*reading.skipped, *reading.silenced}
-    if empty := [name for name, found in reading.structures.items() if not found.mask.voxels and name not in explained]:
+    if prediction.silenced:
+        log.warning(
+            "%s: left empty, since nothing in it is like what was learned: %s", case, listed(prediction.silenced)
+        )
+    explained = {*prediction.skipped, *prediction.silenced}
+    if empty := [
+        name for name, found in prediction.structures.items() if not found.mask.voxels and name not in explained
+    ]:
         log.warning("%s: not found, so left empty: %s", case, listed(empty))
     per_ml, unit = image.voxel_size / image.voxel_ml, image.size_unit
-    if dropped := [f"{name} ({len(ml)}, {sum(ml) * per_ml:.2f} {unit})" for name, ml in reading.dropped_ml.items()]:
+    if dropped := [f"{name} ({len(ml)}, {sum(ml) * per_ml:.2f} {unit})" for name, ml in prediction.dropped_ml.items()]:
         log.warning("%s: stray pieces were dropped: %s", case, listed(dropped))

@@ -128,8 +128,10 @@ def _member(models: ModelCache, steps: Sequence[Step], number: int) -> list[Ense
     [decoder] = (decoder for decoder in steps[-1].record.decoders if decoder.number == number)
     network, view = _network(models, decoder, steps[-1].weights(decoder.number)), decoder.plan.view
     fold_norms(network.decoder)
-    read = partial(Branch.predict, models.hardware.place(network))
-    predictor = SlicePredictor(_channels(decoder), read, decoder.plan.stride, decoder.plan.planes, decoder.plan.organs)
+    predict = partial(Branch.predict, models.hardware.place(network))
+    predictor = SlicePredictor(
+        _channels(decoder), predict, decoder.plan.stride, decoder.plan.planes, decoder.plan.organs
+    )
     prototypes = list(map(models.prototypes, steps))
     known = {
         name: replace(

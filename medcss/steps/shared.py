@@ -41,8 +41,7 @@ def fit(cohort: Cohort) -> FittedStep | None:
     method = trainer.fit(cohort.models.hardware.place(network).eval(), snapshot, sources=earlier)
     if not trainer.ranks.first:
         return None
-    with cohort.models.hardware.autocast():
-        statistics = method.remember()
+    statistics = method.remember()
     done = record(iterations=trainer.iterations, leakage=tuple(trainer.leakage), losses=(trainer.loss_curve,))
     return FittedStep(cohort.finished(done, trainer.scores), statistics, weights_of(network, with_encoder=True))
 
@@ -64,8 +63,8 @@ def _member(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
         network = models.hardware.place(_network(steps)).eval()
     first = steps[0].record
     known = {s.name: pooled_structure(s.name, 1, [step], ()) for step in steps for s in step.record.structures}
-    read = partial(METHODS[first.method].predict, network)
-    predictor = SlicePredictor(list(known), read, finest_stride(steps), first.plan.planes)
+    predict = partial(METHODS[first.method].predict, network)
+    predictor = SlicePredictor(list(known), predict, finest_stride(steps), first.plan.planes)
     inferer = SliceInferer(first.plan.view, lambda images, view: network.encode(images), models.hardware)
     return [EnsembleMember(first.plan.view, inferer, predictor, known)]
 

@@ -31,9 +31,7 @@ from medcss.store.index import (
     IndexedStep,
     Part,
     StoredScores,
-    Unlisted,
     is_weights,
-    outdated,
     read_index,
     weights_part,
 )
@@ -47,6 +45,7 @@ from medcss.store.tensors import (
     reason,
     sha256,
 )
+from medcss.store.unlisted import Unlisted, outdated
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,14 @@
 """A site's files, and `site.json`: the one file that says which steps exist. Replacing it commits a change."""
 
 import json
-import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from medcss.errors import SiteError
-from medcss.io.names import fold, listed
+from medcss.io.names import fold
 from medcss.records import Record, explain
 from medcss.store.ledger import Action, Digest, LedgerEntry, Mention, Transfer, digest_of, extended, head
 from medcss.store.privacy_budget import PrivacyBudget
@@ -31,8 +29,6 @@ ERASED = "erased_"
 
 Part = Annotated[str, Field(pattern=r"^(statistics|noisy|weights([1-9]\d{0,2})?)$")]
 """What a step's file holds. Further decoders are `weights1`, `weights2` and so on."""
-STEP_FILE = re.compile(rf"{STEPS}/(\d+)(?:\.(\d+))?-(statistics|noisy|weights\d*)\.safetensors")
-DRAFT = re.compile(rf"({STEPS}/)?\.[0-9a-f]{{16}}\.(part|next)")
 
 
 def weights_part(decoder: int) -> Part:
@@ -197,45 +193,6 @@ def _fingerprint(name: str) -> str:
     return ERASED + sha256(name.encode())[:16]
 
 
-class Unlisted(NamedTuple):
-    """The files of a site that medcss wrote, and that its index does not list."""
-
-    leftovers: list[str]
-    """Of erased steps and unfinished writes, in the order in which to delete them. No other file is ever deleted."""
-    newer: list[str]
-    """Step files that a later index listed. They show that this one was put back from a backup."""
-
-    @classmethod
-    def of(cls, site: Path, index: Index) -> Self:
-        files = (*site.glob("*"), *site.glob(f"{STEPS}/*"))
-        names = sorted({file.relative_to(site).as_posix() for file in files} - index.files.keys())
-        unfinished: Collection[str] = ()
-        with suppress(FileNotFoundError, SiteError):
-            unfinished = _parse(site / index.draft)[0].files
-        present = {step.number: step for step in index.steps}
-        leftovers, newer = [], []
-        for match in filter(None, map(STEP_FILE.fullmatch, names)):
-            name, number = match[0], int(match[1])
-            if name in unfinished or (number < index.next_step and _is_erased(present.get(number), match)):
-                leftovers.append(name)
-            else:
-                newer.append(name)
-        return cls([*leftovers, *filter(DRAFT.fullmatch, names)], newer)
-
-
-def _is_erased(step: IndexedStep | None, unlisted: re.Match[str]) -> bool:
-    """A step never gains weights, and never goes back to an earlier revision."""
-    return step is None or is_weights(unlisted[3]) or int(unlisted[2] or 0) < step.revision
-
-
-def outdated(site: Path, newer: Sequence[str]) -> str:
-    """What to tell the user about `Unlisted.newer`."""
-    return (
-        f"{site / INDEX}: older than the files beside it, since it does not list {listed(newer)}. Put back the"
-        f" {INDEX} that does. If there is none, those files cannot be used: move them out of the site"
-    )
-
-
 def _sealed(content: Any, format: int = FORMAT) -> str:
     digest = digest_of(content if format == 1 else [format, content])
     return json.dumps({"format": format, "sha256": digest, "site": content}, indent=1) + "\n"
@@ -248,10 +205,10 @@ def inspect_index(site: Path) -> tuple[Index, bool]:
         raise SiteError(f"{file}: missing. {RESTORE}")
     if not file.is_file():
         raise SiteError(f"{site}: not a medcss site, since it has no {INDEX}. Check the path, or run `medcss init`.")
-    return _parse(file)
+    return parse_index(file)
 
 
-def _parse(file: Path) -> tuple[Index, bool]:
+def parse_index(file: Path) -> tuple[Index, bool]:
     if file.stat().st_size > MAX_INDEX_BYTES:
         raise SiteError(f"{file}: damaged (larger than 64 MiB). {RESTORE}")
     try:

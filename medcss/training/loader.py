@@ -67,7 +67,7 @@ class BatchLoader:
 
     def _cut(self, draw: Draw) -> tuple[int, torch.Tensor, np.ndarray]:
         """The seed of the batch's augmentation, and its windows."""
-        number, scans = draw
+        number, cases = draw
         random = np.random.default_rng([*self.seed, number])
-        sampler = PatchSampler(scans, self.names, self.plan, random, self.cohort.sparse)
+        sampler = PatchSampler(cases, self.names, self.plan, random, self.cohort.sparse)
         return int(random.integers(1 << 31)), *sampler.cut(pinned=self.on_gpu)

@@ -10,7 +10,7 @@ from medcss.inference.windows import chunks, narrowed, window_of
 from medcss.io.boxes import sizes
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
-from medcss.models.random_features import LEVELS, SIZE, gram, on_cells
+from medcss.models.random_features import LEVELS, SIZE, moments_of, on_cells
 from medcss.preprocessing.case import LEAST_KNOWN, PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Plan
@@ -38,8 +38,7 @@ def case_moments(case: PreprocessedCase, names: Sequence[str], plan: Plan, froze
     total, probes = None, []
     nothing = torch.zeros(1, SIZE), torch.zeros(1, TARGETS * len(names))
     for phi, y in _batched(_samples(case, names, plan, frozen), nothing):
-        sums = Moments.of(names, gram(phi).cpu().numpy(), (y.T @ phi.float()).T.cpu().numpy())
-        part = Moments(sums.structures, sums.gram.astype(np.float32) / LEVELS**2, sums.targets / LEVELS)
+        part = moments_of(names, phi, y)
         total = total + part if total else part
         probes.append(phi[:: max(len(phi) // PROBES, 1)].float().cpu().numpy() / LEVELS)
     assert total

@@ -30,7 +30,7 @@ NEAREST_SLICES = 21
 class PatchSampler:
     """Cuts one batch's windows, which are larger than patches so that they can be warped."""
 
-    scans: Sequence[PreprocessedCase]
+    cases: Sequence[PreprocessedCase]
     names: Sequence[str]
     plan: Plan
     random: np.random.Generator
@@ -43,7 +43,7 @@ class PatchSampler:
         With them comes, for each stack, which structures its scan annotates.
         """
         # Drawing the structure first gives a rarely annotated one as many patches as the others.
-        holders = {name: found for name in self.names if (found := [scan for scan in self.scans if _has(scan, name)])}
+        holders = {name: found for name in self.names if (found := [case for case in self.cases if _has(case, name)])}
         reach = [patch + 2 * math.ceil(patch * (REACH - 1) / 2) for patch in self.plan.patch]
         layers = input_channels(self.plan.view) + len(self.names) + 1 + self.sparse * len(self.names)
         windows, annotated = torch.empty(self.plan.batch, layers, *reach, dtype=torch.float16, pin_memory=pinned), []
@@ -51,13 +51,13 @@ class PatchSampler:
             plane = int(self.random.integers(self.plan.planes))
             if holders and (kind := self.random.uniform()) < ON_STRUCTURE + NEAR_STRUCTURE:
                 name = self._pick([*holders])
-                scan = self._pick(holders[name]).turned(plane)
-                centre = self._in_structure(scan.targets[name], near=kind >= ON_STRUCTURE)
+                case = self._pick(holders[name]).turned(plane)
+                centre = self._in_structure(case.targets[name], near=kind >= ON_STRUCTURE)
             else:
-                centre = self._in_body(scan := self._pick(self.scans).turned(plane))
-                name = next(iter(scan.skipped), "")
-            names = self._fill(window, scan, centre, name, random_flips(self.plan, plane, self.random))
-            annotated.append([name in scan.targets for name in names])
+                centre = self._in_body(case := self._pick(self.cases).turned(plane))
+                name = next(iter(case.skipped), "")
+            names = self._fill(window, case, centre, name, random_flips(self.plan, plane, self.random))
+            annotated.append([name in case.targets for name in names])
         return windows, np.array(annotated)
 
     def _pick(self, items: Sequence[T]) -> T:
@@ -73,29 +73,29 @@ class PatchSampler:
             centre[0] = end + self.random.normal(0, max(2, 0.2 * sizes(target.box)[0]))
         return centre
 
-    def _in_body(self, scan: PreprocessedCase) -> np.ndarray:
-        index = int(self.random.integers(scan.shape[0]))
-        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in scan.outline.within([index]))])
+    def _in_body(self, case: PreprocessedCase) -> np.ndarray:
+        index = int(self.random.integers(case.shape[0]))
+        return np.array([index, *(self.random.uniform(s.start, s.stop) for s in case.outline.within([index]))])
 
     def _fill(
-        self, target: np.ndarray, scan: PreprocessedCase, centre: np.ndarray, name: str, flips: Flips
+        self, target: np.ndarray, case: PreprocessedCase, centre: np.ndarray, name: str, flips: Flips
     ) -> Sequence[str]:
         """Returns the structure that each layer of labels shows."""
         index, *middles = centre.tolist()
-        index, window = min(max(round(index), 0), scan.shape[0] - 1), []
-        for middle, patch, reach, size in zip(middles, self.plan.patch, target.shape[1:], scan.shape[1:], strict=True):
+        index, window = min(max(round(index), 0), case.shape[0] - 1), []
+        for middle, patch, reach, size in zip(middles, self.plan.patch, target.shape[1:], case.shape[1:], strict=True):
             # A patch that hangs far over the scan's edge would be spent on padding.
             inset = min(0.4 * patch, size / 2)
             start = round(min(max(middle, inset), size - inset) - reach / 2)
             window.append(slice(start, start + reach))
-        if name not in scan.skipped or self.random.uniform() < ON_DRAWN_SLICE:
-            index = _nearest_labelled(scan, name, index, tuple(window))
+        if name not in case.skipped or self.random.uniform() < ON_DRAWN_SLICE:
+            index = _nearest_labelled(case, name, index, tuple(window))
         names = [self.names[twin] for twin in self.plan.mirror] if swaps_sides(flips) else self.names
         inputs, labels, skipped = np.split(target, np.cumsum([input_channels(self.plan.view), len(self.names) + 1]))
-        scan.copy_inputs(index, tuple(window), self._context(), inputs)
-        scan.copy_labels(names, index, tuple(window), labels)
+        case.copy_inputs(index, tuple(window), self._context(), inputs)
+        case.copy_labels(names, index, tuple(window), labels)
         if self.sparse:
-            copy_sections([*map(scan.skipped.get, names)], index, tuple(window), skipped)
+            copy_sections([*map(case.skipped.get, names)], index, tuple(window), skipped)
         flip(target, flips, self.plan.view)
         return names
 
@@ -106,18 +106,18 @@ class PatchSampler:
         return offsets.clip(-below, above).astype(int).tolist()
 
 
-def _nearest_labelled(scan: PreprocessedCase, name: str, index: int, window: Box) -> int:
+def _nearest_labelled(case: PreprocessedCase, name: str, index: int, window: Box) -> int:
     """The slice nearest to `index` in whose window something is known of the structure."""
-    if not (patches := [patch for patch in (scan.ignored, scan.skipped.get(name)) if patch]):
+    if not (patches := [patch for patch in (case.ignored, case.skipped.get(name)) if patch]):
         return index
-    window = intersect(window, whole(scan.shape[1:]))
+    window = intersect(window, whole(case.shape[1:]))
     unknown = np.empty((len(patches), *sizes(window)), np.float16)
-    for near in sorted(range(scan.shape[0]), key=lambda z: abs(z - index))[:NEAREST_SLICES]:
+    for near in sorted(range(case.shape[0]), key=lambda z: abs(z - index))[:NEAREST_SLICES]:
         copy_sections(patches, near, window, unknown)
         if unknown[:, ::2, ::2].max(0).min() < 1 - LEAST_KNOWN:
             return near
     return index
 
 
-def _has(scan: PreprocessedCase, name: str) -> bool:
-    return name in scan.targets and scan.targets[name].values.numel() > 0
+def _has(case: PreprocessedCase, name: str) -> bool:
+    return name in case.targets and case.targets[name].values.numel() > 0

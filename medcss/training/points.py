@@ -26,35 +26,35 @@ SMALL_SLICE_CELLS, FEWEST_SHARE = 25_000, 0.3
 """Of slices with more cells, proportionally fewer are used, down to this share."""
 
 
-def sample_points(scan: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
+def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
     """(sample, 3) voxel indices. They depend on the scan and the names alone."""
     names = sorted(names, key=fold)
     # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
     random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
-    targets = [scan.targets[name] for name in names if scan.targets[name].values.numel()]
+    targets = [case.targets[name] for name in names if case.targets[name].values.numel()]
     share = max(1 / len(names), 0.25)
-    fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(scan.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
+    fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
     near, far = round(fewer * NEAR_SLICES) or 1, round(fewer * FAR_SLICES) or 1
-    samples = [points for target in targets for points in _around(target, scan, view, random, share, near)]
-    if len(filled := scan.outline.slices):
+    samples = [points for target in targets for points in _around(target, case, view, random, share, near)]
+    if len(filled := case.outline.slices):
         slices = np.unique(filled[((np.arange(far) + random.uniform()) / far * len(filled)).astype(int)])
-        body = np.argwhere(scan.outline.rows[slices, :, None] & scan.outline.columns[slices, None, :])
+        body = np.argwhere(case.outline.rows[slices, :, None] & case.outline.columns[slices, None, :])
         body[:, 0] = slices[body[:, 0]]
         samples.append(body[random.choice(len(body), ANY_SAMPLES)])
         samples += [
-            body[random.choice(len(body), int(share * ALIKE_SAMPLES), p=_alike(t, scan, body))] for t in targets
+            body[random.choice(len(body), int(share * ALIKE_SAMPLES), p=_alike(t, case, body))] for t in targets
         ]
     return np.concatenate([np.zeros((0, 3), int), *samples])
 
 
 def surroundings(
-    target: CroppedArray, scan: PreprocessedCase, view: Preprocessing, cells: int = NEAR_CELLS
+    target: CroppedArray, case: PreprocessedCase, view: Preprocessing, cells: int = NEAR_CELLS
 ) -> CroppedArray:
     """A structure with a margin of so many cells, in the box that the shell needs."""
     if not target.values.numel():
         return target
     cell = np.array([1, 2 // view.zoom, 2 // view.zoom])
-    box = grow(target.box, tuple(SHELL_CELLS * cell), scan.shape)
+    box = grow(target.box, tuple(SHELL_CELLS * cell), case.shape)
     inside = np.zeros(sizes(box), bool)
     inside[relative(target.box, box)] = _inside(target)
     return CroppedArray(box, torch.from_numpy(ndimage.maximum_filter(inside, 2 * cells * cell + 1)))
@@ -66,13 +66,13 @@ def _inside(target: CroppedArray) -> np.ndarray:
 
 def _around(
     target: CroppedArray,
-    scan: PreprocessedCase,
+    case: PreprocessedCase,
     view: Preprocessing,
     random: np.random.RandomState,
     share: float,
     depth: int,
 ) -> Iterator[np.ndarray]:
-    near, wide = (surroundings(target, scan, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
+    near, wide = (surroundings(target, case, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
     slices = random.permutation(np.flatnonzero(wide.values.numpy().any((1, 2))))[:depth]
     for zone, count in ((near.values, NEAR_SAMPLES), (wide.values & ~near.values, SHELL_SAMPLES)):
         points = np.argwhere(zone.numpy()[slices])
@@ -81,9 +81,9 @@ def _around(
         yield points + np.array([side.start for side in wide.box])
 
 
-def _alike(target: CroppedArray, scan: PreprocessedCase, points: np.ndarray) -> np.ndarray:
+def _alike(target: CroppedArray, case: PreprocessedCase, points: np.ndarray) -> np.ndarray:
     """Chances that give a draw from `points` the structure's intensities: other bones are a mandible's hard cases."""
-    image = scan.image[0].numpy()
+    image = case.image[0].numpy()
     edges = np.quantile(image[target.box][_inside(target)].astype(np.float32), np.linspace(0.05, 0.95, 7))
     bins = np.digitize(image[*points.T].astype(np.float32), edges)
     chances = np.where((bins > 0) & (bins < len(edges)), 1, 0.15) / np.maximum(np.bincount(bins), 50)[bins]

@@ -29,7 +29,7 @@ def search(inside, read=bone, **options):
         pixels.append(images[:, 0].numel())
         return []
 
-    (found,) = SliceSearch(scan, VIEW.zoom, encode, CPU).read([SlicePredictor(["bone"], read, **options)])
+    (found,) = SliceSearch(scan, VIEW.zoom, encode, CPU).predict([SlicePredictor(["bone"], read, **options)])
     patch, probabilities = scan.grid.inverse(found["bone"].probability()), np.zeros(inside.shape)
     probabilities[patch.box] = patch.values
     return probabilities, sum(pixels) / inside.size
