@@ -70,7 +70,7 @@ row = {
     "data": options.set,
     "minutes a step": f"{options.minutes:g}",
     "mean Dice": f"{scores['mean_dice']:.3f}",
-    "95% interval": "{:.3f} to {:.3f}".format(*scores["mean_dice_interval"]),
+    "95% interval": " to ".join(f"{end:.3f}" for end in scores["mean_dice_interval"] or ()),
     "largest loss": f"{max(first[name] - history[-1][name] for name in first):.3f}",
     "confidence: Spearman": f"{stats.spearmanr(confidence, dice).statistic:.2f}",
     "mean error": f"{np.abs(confidence - dice).mean():.3f}",

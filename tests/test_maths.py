@@ -72,7 +72,7 @@ def test_metrics(seed):
     there, back = cdist(*surfaces).min(1), cdist(*surfaces).min(0)
     found = score(Mask.of(a), Labels({"": Mask.of(b)}), "", spacing.tolist(), 2)
     assert found.dice == pytest.approx(2 * (a & b).sum() / (a.sum() + b.sum()))
-    assert found.hd95_mm == pytest.approx(max(np.percentile(there, 95), np.percentile(back, 95)), rel=1e-5)
+    assert found.hd95 == pytest.approx(max(np.percentile(there, 95), np.percentile(back, 95)), rel=1e-5)
     assert found.surface_dice == pytest.approx(((there <= 2).sum() + (back <= 2).sum()) / (len(there) + len(back)))
 
 
@@ -95,7 +95,7 @@ def test_skipped_slices_count_in_no_score():
     labels = Labels({"": Mask.of(truth)}, skipped={"": SkippedSlices(2, np.arange(11) % 5 > 0)})
     assert score(Mask.of(truth.any(2, keepdims=True).repeat(11, 2)), labels, "", [1, 1, 1], 1) == Score(1, 0, 1)
     short = score(Mask.of(found), labels, "", [1, 1, 1], 1)
-    assert (short.dice, short.hd95_mm) == (pytest.approx(6 / 7), 4) and short.surface_dice < 0.8
+    assert (short.dice, short.hd95) == (pytest.approx(6 / 7), 4) and short.surface_dice < 0.8
 
 
 def test_auc_counts_pairs_and_its_interval_narrows():

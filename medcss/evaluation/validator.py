@@ -29,7 +29,8 @@ CLOSE_LOOK = 0.25
 
 
 Scores = dict[str, dict[str, float]]
-"""Means by structure: "confidence", and those that a `StepRecord` has fields for."""
+"""Means by structure: those that a `StepRecord` has fields for, and "confidence" and "dice_if_found" of the masks
+that are not empty."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,8 @@ class Validator:
                 for field, found in (("dice_before", before), ("dice", after)):
                     if name in found.structures:
                         scores[field][name].append(dice(found.structures[name].mask, truth, labels.unknown(name)))
-                if name in after.structures:
+                if name in after.structures and after.structures[name].mask.voxels:
+                    scores["dice_if_found"][name].append(scores["dice"][name][-1] or 0)
                     scores["confidence"][name].append(after.structures[name].confidence)
             longest = max(longest, time.monotonic() - started)
         return {field: _means(values) for field, values in scores.items()}

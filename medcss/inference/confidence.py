@@ -14,6 +14,7 @@ EXPONENT = 2.5
 """Networks are too sure. On validation patients, Dice was their own expectation to a power of 1.9 to 2.9."""
 PRIOR_PATIENTS = 6
 """That experience counts as so many held-out patients."""
+CALIBRATIONS = (0.25, 4.0)
 VOLUME_DEVIATIONS = 3.0
 LEAST_VOLUME_SPREAD = 0.2
 """Of the logarithm. A few patients understate how much volumes vary."""
@@ -43,7 +44,7 @@ def expected_dice(found: StructurePrediction) -> float:
 def recalibrated(calibration: float, confidence: float, dice: float, patients: int) -> float:
     """From the mean confidence under `calibration`, and the mean Dice, of so many held-out patients."""
     factor = np.log(np.clip(dice, 0.05, 0.995)) / np.log(np.clip(confidence, 0.05, 0.995))
-    return round(float(calibration * factor ** (patients / (patients + PRIOR_PATIENTS))), 2)
+    return round(float(np.clip(calibration * factor ** (patients / (patients + PRIOR_PATIENTS)), *CALIBRATIONS)), 2)
 
 
 def _is_odd(volume_ml: float, known: KnownStructure) -> bool:

@@ -134,7 +134,8 @@ def reject_out_of_distribution(
             if not known.prototypes or (
                 (embedding := embedder().embed(mask)) and is_alike(embedding, known.prototypes)
             ):
-                votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in candidate.dropped))
+                dropped = filter(None, (*candidate.dropped, found[name].passed_over))
+                votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in dropped))
                 break
             votes[name] = None
     return votes

@@ -11,6 +11,10 @@ from medcss.preprocessing.plan import Preprocessing
 
 
 class Probabilities(Protocol):
+    @property
+    def passed_over(self) -> int:
+        """Voxels that seemed to be the structure, but were left out as strays without a closer look."""
+
     def probability(self) -> CroppedArray:
         """One structure's probabilities on the preprocessed grid, made on demand so that few are held at once."""
 

@@ -47,6 +47,7 @@ class PlaneProbabilities:
     """One structure's pieces in each plane. They are joined on demand, since a stray piece makes their box large."""
 
     planes: Sequence[Sequence[CroppedArray]]
+    passed_over: int = 0
 
     def probability(self) -> CroppedArray:
         """The mean of the planes. Where two windows of one plane overlap, the surer counts."""
@@ -124,7 +125,11 @@ class SliceSearch:
             axes, across = plane_axes(plane), replace(self, case=self.case.turned(plane))
             turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, whole_slices=set())
             planes.append({name: [p.permuted(np.argsort(axes).tolist()) for p in turned[name]] for name in turned})
-        return {name: PlaneProbabilities([pieces[name] for pieces in planes]) for name in found}
+        passed_over = {
+            name: sum(np.count_nonzero((piece.values > 0.5).numpy() & ~candidates[piece.box]) for piece in pieces)
+            for name, pieces in planes[0].items()
+        }
+        return {name: PlaneProbabilities([pieces[name] for pieces in planes], int(passed_over[name])) for name in found}
 
     def _candidates(self, predictor: SlicePredictor, found: Pieces) -> np.ndarray:
         candidates = np.zeros(self.case.shape, bool)

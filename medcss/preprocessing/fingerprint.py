@@ -1,13 +1,14 @@
 """What planning needs to know of each case: its spacing, its body, and the shapes of its structures."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from scipy import ndimage
 
-from medcss.io.boxes import Box, bounding_box, sizes
+from medcss.io.boxes import Box, bounding_box, intersect, sizes
 from medcss.io.channel_names import ChannelName, channel_names
 from medcss.io.hounsfield import GLANCE_VOXELS, hounsfield_channels
 from medcss.io.volume import Labels, Mask, Volume
@@ -89,8 +90,9 @@ class Fingerprint:
     """The axis across a 2-D image."""
     enclosed: bool
     """Whether the body ends within the scan both above and below, as a skull-stripped brain does."""
-    overlapping: bool
-    """Whether any voxel is in two structures."""
+    overlaps: frozenset[frozenset[str]]
+    """The pairs of structures that share a voxel."""
+    patient: Hashable = field(default_factory=object, repr=False)
 
     @classmethod
     def of(cls, image: Volume, labels: Labels) -> Self:
@@ -109,29 +111,33 @@ class Fingerprint:
             channel_names=channel_names(image.channel_names),
             flat_axis=ras.index(2) if image.is_2d else None,
             enclosed=box[ras[2]].start > 0 and box[ras[2]].stop < image.shape[ras[2]],
-            overlapping=_any_overlap(list(labels.masks.values())),
+            overlaps=frozenset(_overlaps(labels.masks)),
         )
 
     def only(self, names: Collection[str]) -> Self:
-        return replace(self, shapes={name: shape for name, shape in self.shapes.items() if name in names})
+        shapes = {name: shape for name, shape in self.shapes.items() if name in names}
+        return replace(self, shapes=shapes, overlaps=frozenset(pair for pair in self.overlaps if pair <= shapes.keys()))
 
 
-def _any_overlap(masks: Sequence[Mask]) -> bool:
-    taken = np.zeros(masks[0].shape if masks else (), bool)
-    for mask in masks:
-        if (taken[mask.box] & mask.inside).any():
-            return True
-        taken[mask.box] |= mask.inside
-    return False
+def _overlaps(masks: Mapping[str, Mask]) -> Iterator[frozenset[str]]:
+    for (name, mask), (other_name, other) in itertools.combinations(masks.items(), 2):
+        shared = intersect(mask.box, other.box)
+        if all(sizes(shared)) and (mask.within(shared) & other.within(shared)).any():
+            yield frozenset((name, other_name))
 
 
 def shapes_of(fingerprints: Sequence[Fingerprint], name: str) -> list[StructureShape]:
     return [fingerprint.shapes[name] for fingerprint in fingerprints if name in fingerprint.shapes]
 
 
+def _one_a_patient(fingerprints: Sequence[Fingerprint], name: str) -> list[StructureShape]:
+    """A lesion stays in its place from one of a patient's scans to the next."""
+    return list({found.patient: found.shapes[name] for found in fingerprints if name in found.shapes}.values())
+
+
 def log_volume(fingerprints: Sequence[Fingerprint], name: str) -> tuple[float, float] | None:
-    """The mean and the deviation of ln(ml). They are rounded, and of several scans, so that they describe nobody."""
-    logarithms = np.log([shape.volume_ml for shape in shapes_of(fingerprints, name)])
+    """The mean and the deviation of ln(ml). They are rounded, and of several patients, so that they describe nobody."""
+    logarithms = np.log([shape.volume_ml for shape in _one_a_patient(fingerprints, name)])
     if len(logarithms) < FEWEST_FOR_VOLUME:
         return None
     return round(float(logarithms.mean()), 1), round(float(logarithms.std(ddof=1)), 1)
@@ -144,7 +150,7 @@ def is_single(fingerprints: Sequence[Fingerprint], name: str) -> bool:
 
 def has_fixed_place(fingerprints: Sequence[Fingerprint], name: str) -> bool | None:
     """Whether a structure lies in the same place in every patient, as an organ does. None with too few to tell."""
-    shapes = shapes_of(fingerprints, name)
+    shapes = _one_a_patient(fingerprints, name)
     if len(shapes) < 3:
         return None
     scatter_mm = np.sqrt(np.var([shape.offset_mm for shape in shapes], axis=0, ddof=1).sum())

@@ -76,7 +76,7 @@ def decoder_plan(fingerprints: Sequence[Fingerprint], names: Sequence[str], choi
     return plan.model_copy(
         update={
             "view": plan.view.model_copy(update={"height": height}),
-            "exclusive": many and not any(fingerprint.overlapping for fingerprint in fingerprints),
+            "exclusive": many and not any(fingerprint.overlaps for fingerprint in fingerprints),
         }
     )
 

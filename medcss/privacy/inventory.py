@@ -141,6 +141,9 @@ def _is_layer(array: np.ndarray) -> bool:
 
 def patients_behind(part: Part, sources: Sequence[StepRecord]) -> int:
     """A patient who is in several of the steps counts each time."""
-    return sum(
-        record.patients + (record.unlabelled - record.untrained if is_weights(part) else 0) for record in sources
-    )
+    patients = sum(record.patients for record in sources)
+    if not is_weights(part):
+        return patients
+    # A step without weights of its own took part through its moments, which hold all of its patients.
+    untrained = sum(record.untrained for record in sources if record.decoders or record.kind.trains_encoder)
+    return patients + sum(record.unlabelled for record in sources) - untrained

@@ -11,6 +11,7 @@ from medcss.io.names import Selection, listed
 from medcss.kinds import DECODER
 from medcss.privacy.screening import screen_names
 from medcss.progress import Progress
+from medcss.site.batches import require_steps
 from medcss.site.renaming import known_structure
 from medcss.store.folder import Store, StoredStep
 from medcss.store.index import CHECKPOINT
@@ -32,6 +33,8 @@ def add_step(
 ) -> StoredStep | None:
     if not 0 <= seed < 1 << 32:
         raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
+    if unlabelled and store.config.kind != DECODER:
+        raise ConfigError(f"--unlabelled: a {store.config.method} site cannot learn from these. Use a branch site.")
     channels = [store.config.dicom.channels] if store.config.dicom.channels else store.channel_sets or None
     if isinstance(data, Path):
         styles, known = store.config.structures, list(store.values)
@@ -67,19 +70,12 @@ def add_step(
 
 
 def _to_distil(store: Store, structures: str | Sequence[str] | None, unlabelled: Path | None) -> Dataset:
-    """No cases, and the structures that the site knows only from statistics."""
+    """No cases, and the structures that a decoder may be fitted to."""
     if unlabelled is None:
         raise ConfigError("there is nothing to learn from. Name a data set, or scans with --unlabelled.")
-    taught = {name for step in store.steps for decoder in step.record.decoders for name in decoder.taught}
-    selection = Selection.parse(structures).names
-    wanted = [known_structure(store, name) for name in selection] or store.values
-    names = tuple(name for name in wanted if name in store.values and name not in taught)
-    if not names or store.config.kind != DECODER:
-        raise SiteError(
-            f"{store.path}: --unlabelled alone fits a decoder to what a branch site knows only from bundles, and there"
-            " is no such structure. Give a labelled data set too."
-        )
-    return Dataset((), names)
+    require_steps(store)
+    wanted = [known_structure(store, name) for name in Selection.parse(structures).names]
+    return Dataset((), tuple(wanted or store.values))
 
 
 def _unlabelled_scans(where: Path, dataset: Dataset, channels: ChannelSets | None) -> list[Case]:

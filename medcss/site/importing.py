@@ -115,16 +115,25 @@ class Intake:
     def _restore(self, step: IndexedStep, parcel: Parcel, transfer: Transfer) -> bool:
         part = parcel.part
         name = step.file(part)
-        data = _respelt(parcel, self._spellings([step]))[1] if step.imported else parcel.data
-        if (
-            name in self.files
-            or step.hashes.get(part) != sha256(data)
-            or StoredStep(self.store.path, step).is_whole(part)
-        ):
+        if name in self.files or part not in step.hashes or StoredStep(self.store.path, step).is_whole(part):
             return False
+        data = _respelt(parcel, self._as_now(parcel.record, step))[1]
+        if sha256(data) != step.hashes[part]:
+            raise BundleError(
+                f"{self.store.path / name}: damaged or missing, and the bundle's copy is not the same. Restore it from"
+                f" a backup, or remove step {step.number}."
+            )
         self.index = self.index.logged("restore", [self.index.mention(step)], transfer)
         self.files[name] = data
         return True
+
+    def _as_now(self, sent: StepRecord, step: IndexedStep) -> Rename:
+        """From a bundle's names to those of the same step here, where some may have been renamed or removed."""
+        if len(sent.names) == len(step.record.names):
+            renamed = dict(zip(sent.names, step.record.names, strict=True))
+            return lambda name: renamed.get(name, name)
+        spell = self._spellings([step])
+        return lambda name: spell(name) if spell(name) in step.record.names else None
 
     def _spellings(self, steps: Sequence[IndexedStep]) -> Spellings:
         return Spellings(self.store.config.structures, [name for step in steps for name in step.record.names])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from medcss.preprocessing.fingerprint import has_fixed_place
+from medcss.preprocessing.fingerprint import has_fixed_place, is_single
 from medcss.preprocessing.plan import Preprocessing
 from medcss.preprocessing.planner import by_scale, decoder_plan, make_plan, with_finer_search
 from medcss.steps.cohort import Cohort
@@ -21,12 +21,15 @@ class Assignment:
 def assign_decoders(cohort: Cohort) -> list[Assignment]:
     """New decoders come first, since they train longest."""
     request, view = cohort.request, cohort.moments_plan().view
-    overlapping = any(fingerprint.overlapping for fingerprint in cohort.fingerprints.values())
-    able = [
-        current
-        for current in current_decoders(request.earlier)
-        if _reads(current.record.plan.view, view) and not (overlapping and current.record.plan.exclusive)
-    ]
+    fingerprints = list(cohort.fingerprints.values())
+
+    def can_learn(decoder: DecoderRecord) -> bool:
+        """A softmax cannot learn that two of its own structures overlap."""
+        outputs = list(filter(None, decoder.outputs))
+        overlapping = decoder.plan.exclusive and any(found.only(outputs).overlaps for found in fingerprints)
+        return _reads(decoder.plan.view, view) and not overlapping
+
+    able = [current for current in current_decoders(request.earlier) if can_learn(current.record)]
     groups: dict[tuple[CurrentDecoder | None, tuple[str, ...]], list[str]] = {}
     for name in cohort.names:
         parent = max((c for c in able if name in c.names), key=lambda current: current.record.patients, default=None)
@@ -35,7 +38,7 @@ def assign_decoders(cohort: Cohort) -> list[Assignment]:
         else:
             sources = (*parent.record.sources, parent.step.record.id) if parent else ()
         groups.setdefault((parent, sources), []).append(name)
-    fingerprints, assignments = list(cohort.fingerprints.values()), list[Assignment]()
+    assignments: list[Assignment] = []
     for (parent, sources), names in sorted(groups.items(), key=lambda item: item[0][0] is not None):
         for group in [names] if parent else by_scale(fingerprints, names, cohort.config.plan):
             assignments.append(Assignment(_record(cohort, len(assignments), group, parent, sources), parent))
@@ -57,10 +60,10 @@ def _record(
     inherited = parent.record.plan
     # Strides count slices, so the new cohort's is derived anew on the decoder's own grid.
     own = make_plan(fingerprints, choices, device, inherited.view)
-    lesions = any(has_fixed_place(fingerprints, name) is False for name in names)
+    organs = all(is_single(fingerprints, name) and has_fixed_place(fingerprints, name) is not False for name in names)
     changes = {
         "number": number,
-        "plan": with_finer_search(inherited, own).model_copy(update={"organs": inherited.organs and not lesions}),
+        "plan": with_finer_search(inherited, own).model_copy(update={"organs": inherited.organs and organs}),
         "taught": tuple(names),
         "sources": sources,
         "patients": parent.record.patients + patients,

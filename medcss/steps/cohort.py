@@ -179,7 +179,7 @@ class Cohort:
         request, fingerprints = self.request, {}
 
         def visit(case: Case, image: Volume, labels: Labels) -> None:
-            fingerprints[case] = Fingerprint.of(image, labels)
+            fingerprints[case] = replace(Fingerprint.of(image, labels), patient=case.patient)
             request.progress("Checking", len(fingerprints) / len(request.dataset.cases))
             request.budget.require()
 

@@ -30,7 +30,7 @@ from medcss.steps.step import FittedStep, Step
 from medcss.steps.trainer import Trainer
 from medcss.store.schema import DecoderRecord, StepRecord
 from medcss.store.tensors import numbered
-from medcss.training.merging import GRAM_BATCHES, grams_in, input_grams, merge
+from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, grams_in, input_grams, merge
 
 LEAST_SHARE = 0.12
 """In a merge, a new cohort counts by its patients, but no less than this: corrections are chosen for being hard."""
@@ -78,6 +78,8 @@ def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     members = []
     for current in current_decoders(steps):
         sources = [step for step in steps if step.record.id in current.record.sources]
+        if len(sources) < len(current.record.sources):  # Only the steps of other structures were asked for.
+            continue
         [member] = models.once(_member, [*sources, current.step], current.record.number)
         members.append(member.only(current.names))
     return members
@@ -106,7 +108,7 @@ def _train(assignment: Assignment, trainer: Trainer, step: StepRecord, unseen: S
         return load_ensemble(cohort.config, [*earlier, fitted], models.branch())
 
     trainer.fit(network, snapshot, again=bool(parent), share=share, resumable=decoder.number == 0)
-    return current(min(GRAM_BATCHES, 1 + trainer.iterations // 20))
+    return current(min(GRAM_BATCHES, 1 + trainer.iterations // ITERATIONS_A_GRAM_BATCH))
 
 
 def _calibrated(decoder: DecoderRecord, trainer: Trainer) -> DecoderRecord:
@@ -115,10 +117,8 @@ def _calibrated(decoder: DecoderRecord, trainer: Trainer) -> DecoderRecord:
         return decoder
     calibration, patients = dict(decoder.calibration), len(trainer.patients[True])
     for name, confidence in trainer.scores.get("confidence", {}).items():
-        if name in trainer.scores["dice"]:
-            calibration[name] = recalibrated(
-                calibration.get(name, 1), confidence, trainer.scores["dice"][name], patients
-            )
+        dice = trainer.scores["dice_if_found"][name]
+        calibration[name] = recalibrated(calibration.get(name, 1), confidence, dice, patients)
     return decoder.model_copy(update={"calibration": calibration})
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from medcss.errors import ConfigError, DataError, SiteError
+from medcss.errors import DataError, SiteError
 from medcss.evaluation.validator import Validator
 from medcss.inference.closed_form import closed_form_predictor
 from medcss.inference.member import EnsembleMember
@@ -26,8 +26,6 @@ PATIENT_WEIGHT = 0.5
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
-    if cohort.request.unlabelled:
-        raise ConfigError('--unlabelled: a moments site trains nothing. Set method = "branch" in its config.toml.')
     plan = cohort.moments_plan()
     validator = Validator(plan, cohort.names)
     sums = sum_statistics(cohort, plan, lambda loaded: loaded.show_to(validator))

@@ -27,7 +27,7 @@ from medcss.training.checkpoint import Checkpoint, case_checksum
 from medcss.training.distributed import Ranks
 from medcss.training.loader import BatchLoader
 from medcss.training.loop import Duration, Milestone, prepare, train
-from medcss.training.merging import GRAM_BATCHES
+from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH
 
 DEFAULT_ITERATIONS = {"cpu": 3000, "cuda": 10000}
 """For one structure. It grows with the square root of their number."""
@@ -131,6 +131,8 @@ class Trainer:
         batches = self._batches(own_share, stream=1 + self.ranks.rank, start=done)
         report = partial(request.progress, "Training")
         self.iterations = train(method, batches, duration, report, checkpoint, milestones, self._losses.append)
+        if not self.iterations:
+            request.budget.require(math.inf)
         return method
 
     def sample(self, count: int) -> Iterator[Batch]:
@@ -195,7 +197,10 @@ class Trainer:
         each = validator.prediction_seconds(next(iter(validator.spare.values())), patch)
         relabelling = min(SAFETY * each * len(self.request.unlabelled), RELABELLING_SHARE * seconds)
         # Afterwards, a method makes one more pass for what it remembers.
-        shared = method.config.kind.trains_encoder
-        closing = SAFETY * ((epoch if shared else GRAM_BATCHES) * self.plan.batch * 3 * patch + 0.5 * shared)
+        batch = 3 * self.plan.batch * patch
+        if method.config.kind.trains_encoder:
+            closing = SAFETY * (epoch * batch + 0.5)
+        else:
+            closing = SAFETY * min(GRAM_BATCHES * batch, batch + seconds / ITERATIONS_A_GRAM_BATCH)
         budget.require((scoring + len(RELABELLED_AT) * relabelling + closing + LEAST_TRAINING_SECONDS) / share)
         return Duration(deadline=time.monotonic() + seconds - closing), scoring, relabelling

@@ -34,7 +34,7 @@ class Structure(Record):
     fixed_place: bool | None = None
     """Whether it lay in the same place in every patient, unlike a lesion. None if that is not known."""
     log_volume: tuple[float, NonNegativeFloat] | None = None
-    """The mean and the standard deviation of ln(ml), to one decimal. None with too few scans."""
+    """The mean and the standard deviation of ln(ml), to one decimal. None with too few patients."""
     appearance: Appearance | None = None
 
 

@@ -21,7 +21,8 @@ from medcss.models.network import Network, Weights
 
 GRAM = "gram."
 """Starts the name under which a convolution's Gram matrix, as its upper triangle, is kept among the weights."""
-GRAM_BATCHES = 12
+GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH = 12, 20
+"""Gram matrices are taken from so many batches, or from fewer after a short run."""
 CELLS = 2048
 """Drawn from each batch, for each convolution."""
 RIDGE = 0.1

@@ -81,6 +81,15 @@ def test_the_other_planes_outvote_the_first_unless_the_scan_is_a_thin_slab():
     np.testing.assert_array_equal(search(thin, in_axial_slices_only, stride=4, planes=3)[0], thin)
 
 
+def test_what_an_organ_passes_over_is_counted():
+    speck = ellipsoid((100, 90, 32), (2, 2, 1))
+    case = PreprocessedCase.of(
+        Volume(1000 * (ellipsoid((20, 20, 24), (8, 8, 20)) | speck)[None], np.eye(4), "CT"), VIEW
+    )
+    (found,) = SliceSearch(case, VIEW.zoom, lambda _: [], CPU).predict([SlicePredictor(["bone"], bone, 16, 3, True)])
+    assert found["bone"].passed_over == speck.sum()
+
+
 def test_specks_cost_an_organ_no_close_looks_and_it_is_found_whole():
     organ = ellipsoid((20, 20, 24), (8, 8, 20))
     specks = np.zeros(SHAPE, bool)

@@ -5,7 +5,7 @@ import pytest
 from medcss import Site
 from medcss.errors import SiteError
 
-from .synthetic import contents, site_with, step
+from .synthetic import contents, receive, site_with, step
 
 
 def test_nothing_of_the_step_is_left_but_its_ledger_lines(medcss, site, bundle):
@@ -129,3 +129,12 @@ def test_a_wrong_change_of_mind_changes_nothing(medcss, site, arguments, cause):
     before = contents(site.store.path)
     assert cause in medcss(arguments[0], site.store.path, *arguments[1:], code=1).err
     assert contents(site.store.path) == before
+
+
+@pytest.mark.parametrize("change", [("rename", "aorta", "artery"), ("remove", "--structure", "aorta")])
+def test_an_earlier_bundle_still_restores_a_changed_step(medcss, site, bundle, change):
+    site.store.add_step(*step("aorta", "heart", seed=5))
+    site.export(bundle)
+    medcss(change[0], site.store.path, *change[1:])
+    (site.store.path / "steps/2.1-statistics.safetensors").unlink()
+    assert receive(site, bundle).steps[-1].outcome == "restored" and site.audit().passed

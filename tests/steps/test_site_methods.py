@@ -107,9 +107,9 @@ def test_a_case_may_lack_a_structure_that_it_annotates(tmp_path, method):
 
 def test_a_cohort_that_outgrows_the_cache_is_read_again_in_turn(cohorts, tmp_path, monkeypatch):
     seen = []
-    at_hand = cache.CaseCache.at_hand
+    at_hand = cache.Mixture.at_hand
     monkeypatch.setattr(cache, "CACHE_BYTES", 1)
-    monkeypatch.setattr(cache.CaseCache, "at_hand", lambda self: seen.append(at_hand(self)) or seen[-1])
+    monkeypatch.setattr(cache.Mixture, "at_hand", lambda self: seen.append(at_hand(self)) or seen[-1])
     new_site(tmp_path / "site", settings=SMALL).add(cohorts["c"], "spine", iterations=105)
     assert {len(scans) for scans in seen} == {1}
     assert len({scans[0].image.numpy().tobytes() for scans in seen}) == 3

@@ -12,7 +12,7 @@ from medcss.errors import DataError, SiteError
 from medcss.phantom import patient
 from medcss.steps import trainer
 from medcss.steps.lineage import current_decoders
-from tests.helpers import assert_same_masks, masks_of, new_site, overlap, write_separate
+from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap, write_separate
 
 KIDNEYS = ("right_kidney", "left_kidney")
 
@@ -132,6 +132,49 @@ def test_self_training_owes_nothing_to_an_imported_step(site, cohorts, tmp_path,
             trust_labels=True,
         )
     assert sites[0].store.steps[-1].stored.hashes == sites[1].store.steps[-1].stored.hashes
+
+
+def test_each_bundle_is_distilled_apart_and_other_modalities_keep_their_moments(taught, cohorts, tmp_path, monkeypatch):
+    site = Site.create(tmp_path / "site")
+    for step in taught.store.steps:
+        site.store.add_step(step.record.for_bundle(), step.statistics(), None)
+    liver = taught.store.steps[0]
+    view = liver.record.plan.view.model_copy(update={"modality": "MR", "hounsfield": ()})
+    changes = {"id": "f" * 32, "plan": liver.record.plan.model_copy(update={"view": view})}
+    site.store.add_step(liver.record.for_bundle().model_copy(update=changes), liver.statistics(), None)
+    site.add(unlabelled=cohorts["test"], iterations=1)
+    modalities = [member.preprocessing.modality for member in site.predictor().ensemble.members_after(4)]
+    assert sorted(modalities) == ["CT", "CT", "MR"]
+    assert {file.path: file.patients for file in site.audit().files}["steps/3-weights.safetensors"] == 11 + 2
+    monkeypatch.setattr(trainer, "RELABELLED_AT", (0,))
+    data = write_separate(tmp_path / "data", [patient(55)])
+    scan = cohorts["test"].parent / "images/phantom_000.nii.gz"
+    assert site.add(data, "liver", unlabelled=scan, iterations=1, trust_labels=True).improved == ("liver",)
+
+
+def test_a_softmax_is_taught_again_beside_a_structure_that_overlaps_its_own(tmp_path):
+    site, (image, masks) = new_site(tmp_path / "site", settings="[plan]\npixel_mm = 8\n"), patient(56)
+    assert site.add(write_separate(tmp_path / "a", [patient(57)]), iterations=1).plan.exclusive
+    labels = only(masks, *KIDNEYS) | {"kidneys": masks["left_kidney"] | masks["right_kidney"]}
+    step = site.add(write_separate(tmp_path / "b", [(image, labels)]), iterations=1, trust_labels=True)
+    assert sorted(step.improved) == sorted(KIDNEYS)
+
+
+def test_scans_of_one_patient_do_not_show_that_a_structure_has_a_fixed_place(cohorts, tmp_path):
+    def one_patient(listing):
+        listing["training"] = [case | {"patient": "p"} for case in listing["training"][:5]]
+
+    (site := new_site(tmp_path / "site", "moments", "[plan]\npixel_mm = 8\n")).add(
+        edited(cohorts["b"], tmp_path, one_patient), "liver"
+    )
+    [liver] = site.store.steps[0].record.structures
+    assert (liver.fixed_place, liver.log_volume) == (None, None)
+
+
+@pytest.mark.parametrize("method", ["moments", "star", "pmcd"])
+def test_only_a_branch_site_takes_unlabelled_scans(medcss, cohorts, tmp_path, method):
+    site = Site.create(tmp_path / "site", method=method).store.path
+    assert "Use a branch site" in medcss("add", site, cohorts["c"], "--unlabelled", cohorts["test"], code=1).err
 
 
 def test_a_decoder_is_fitted_to_a_bundle_and_goes_with_it(medcss, site, cohorts, tmp_path):

@@ -14,7 +14,7 @@ from medcss.errors import DataError
 from medcss.io.case import Annotation, Case, Lost, Scan, Unreadable
 from medcss.io.dicom.drawings import LABEL_CLASSES, Drawing, DrawnLabels, Source, read_drawings
 from medcss.io.dicom.frames import Frame, is_placed, nested, open_dataset, raw, read_frames
-from medcss.io.dicom.pictures import DicomPicture, Plane
+from medcss.io.dicom.pictures import DicomPicture, PictureFrame
 from medcss.io.dicom.series import DicomScan, Series
 from medcss.io.dicom.splitting import in_one_plane, volumes_of, with_cines_joined
 from medcss.io.guards import notice, reading
@@ -220,7 +220,9 @@ def _name(series: Series) -> str:
 
 
 def _picture(series: Series, frames: Sequence[Frame]) -> DicomPicture:
-    return DicomPicture(series, tuple(Plane(frame.path, frame.uid, frame.index) for frame in frames), frames[0].shape)
+    return DicomPicture(
+        series, tuple(PictureFrame(frame.path, frame.uid, frame.index) for frame in frames), frames[0].shape
+    )
 
 
 def _named_pictures(pictures: Sequence[DicomPicture]) -> dict[Source, str]:

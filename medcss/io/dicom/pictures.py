@@ -27,7 +27,7 @@ ON_OWN_SCALE = ("CT", "MR", "PT")
 
 
 @dataclass(frozen=True)
-class Plane:
+class PictureFrame:
     path: Path
     uid: str
     index: int
@@ -39,7 +39,7 @@ class DicomPicture:
     """One frame, or those of a clip in the order of time."""
 
     series: Series
-    planes: tuple[Plane, ...]
+    planes: tuple[PictureFrame, ...]
     shape: tuple[int, int]
     """Columns and rows."""
 
@@ -49,7 +49,9 @@ class DicomPicture:
         shape, count = pixel_shape(path, dataset)
         if count > MAX_FRAMES:
             raise DataError(f"{path}: claims {count:,} frames, and the limit is {MAX_FRAMES:,}. Export a shorter clip.")
-        return cls(series, tuple(Plane(path, raw(dataset, "SOPInstanceUID"), index) for index in range(count)), shape)
+        return cls(
+            series, tuple(PictureFrame(path, raw(dataset, "SOPInstanceUID"), index) for index in range(count)), shape
+        )
 
     @property
     def files(self) -> tuple[Path, ...]:
