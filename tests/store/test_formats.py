@@ -1,7 +1,8 @@
 """Sites and bundles of each format, which every release must open with the same predictions. Never regenerate them.
 
-Each site learned the phantom's liver with a narrow decoder. To keep the files small, G was cut to its first 256
-features. The key in `home` is a throwaway, made only to open these bundles.
+Each site learned the phantom's liver with a narrow decoder. That of format 2 was then corrected, and renamed. To keep
+the files small, G was cut to its first 256 features. The key in `home` is a throwaway, made only to open
+these bundles.
 """
 
 import json
@@ -62,12 +63,14 @@ def test_a_decoder_of_format_1_is_taught_again(tmp_path, cohorts):
 # Border voxels vary with the processor. A bundle's also vary with which slices share a window, as that shifts the
 # encoder's grid.
 @pytest.mark.parametrize(("source", "least"), [("site", 0.99), ("bundle", 0.98)])
-def test_format_1_opens_with_the_same_predictions(tmp_path, monkeypatch, source, least):
+@pytest.mark.parametrize("format", ["v1", "v2"])
+def test_each_format_opens_with_the_same_predictions(tmp_path, monkeypatch, format, source, least):
     monkeypatch.setenv("MEDCSS_HOME", str(shutil.copytree(V1 / "home", tmp_path / "home")))
+    fixture = V1.with_name(format)
     if source == "site":
-        site = Site.open(shutil.copytree(V1 / "site", tmp_path / "site"))
+        site = Site.open(shutil.copytree(fixture / "site", tmp_path / "site"))
     else:
-        (site := Site.create(tmp_path / "site")).import_bundles([V1 / "site.medcss"])
+        (site := Site.create(tmp_path / "site")).import_bundles([fixture / "site.medcss"])
     assert site.audit().passed
     assert site.predict(V1 / "scan.nii.gz", tmp_path / "masks").labels == {"liver": 1}
-    assert overlap(voxels(tmp_path / "masks/scan.nii.gz") > 0, voxels(V1 / f"from-{source}.nii.gz") > 0) > least
+    assert overlap(voxels(tmp_path / "masks/scan.nii.gz") > 0, voxels(fixture / f"from-{source}.nii.gz") > 0) > least
