@@ -1,11 +1,10 @@
 """Whether a cohort's structures may be mirrored from left to right, and which of them then change places."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from medcss.io.names import SIDES
+from medcss.io.names import SIDES, words_of
 from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, shapes_of
 
 TWIN_WITHIN = 0.35
@@ -43,7 +42,7 @@ def mirror_partners(fingerprints: Sequence[Fingerprint], names: Sequence[str]) -
 
 
 def _has_side(name: str) -> bool:
-    return any(word.casefold() in SIDES for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return any(word in SIDES for word in words_of(name))
 
 
 def _on_either_side(fingerprints: Sequence[Fingerprint], name: str) -> bool:

@@ -16,7 +16,7 @@ from medcss.site.renaming import known_structure
 from medcss.store.folder import Store, StoredStep
 from medcss.store.index import CHECKPOINT
 from medcss.store.schema import MAX_NAME_LENGTH
-from medcss.training.budget import TrainingBudget
+from medcss.training.budget import TrainingBudget, require_seed
 
 
 def add_step(
@@ -31,8 +31,7 @@ def add_step(
     unlabelled: Path | None = None,
     reviewed: bool = False,
 ) -> StoredStep | None:
-    if not 0 <= seed < 1 << 32:
-        raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
+    require_seed(seed)
     if unlabelled and store.config.kind != DECODER:
         raise ConfigError(f"--unlabelled: a {store.config.method} site cannot learn from these. Use a branch site.")
     channels = [store.config.dicom.channels] if store.config.dicom.channels else store.channel_sets or None

@@ -6,7 +6,7 @@ from medcss.privacy.screening import screen_names
 from medcss.store.folder import Store, StoredStep
 from medcss.store.index import CHECKPOINT, Index, is_weights
 from medcss.store.ledger import Action
-from medcss.store.schema import MAX_NAME_LENGTH, Rename
+from medcss.store.schema import MAX_NAME_LENGTH, Rename, with_renamed_keys
 from medcss.store.tensors import decode_statistics, encode_statistics, sha256
 
 
@@ -58,6 +58,6 @@ def rewritten(store: Store, index: Index, rename: Rename, action: Action) -> tup
         changed.append(later)
     index = index.with_changed(*changed)
     if scores := index.evaluation:
-        rows = {n: {new: d for name, d in row.items() if (new := rename(name))} for n, row in scores.dice.items()}
+        rows = {n: with_renamed_keys(row, rename) for n, row in scores.dice.items()}
         index = index.with_scores(rows, scores.patients)
     return index.logged(action, list(map(index.mention, changed))) if changed else index, files

@@ -17,7 +17,7 @@ from medcss.site.batches import each_image
 from medcss.site.evaluation import score_prediction
 from medcss.site.scoring import Evaluation, Scorer, ScoringOptions
 from medcss.site.site import AnyPath, Names, optional_path
-from medcss.training.budget import TrainingBudget
+from medcss.training.budget import TrainingBudget, require_seed
 
 FOLDS = 5
 
@@ -78,8 +78,7 @@ def validate(
     """
     path, budget = Path(data), TrainingBudget(minutes, iterations)
     options = ScoringOptions(tolerance_mm, optional_path(csv), optional_path(report), overwrite)
-    if not 0 <= seed < 1 << 32:
-        raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
+    require_seed(seed)
     settings = load_config(method, optional_path(config))
     channels = [settings.dicom.channels] if settings.dicom.channels else None
     dataset = read_dataset(path, structures, styles=settings.structures, reviewed=reviewed, channels=channels)

@@ -18,10 +18,9 @@ class Assignment:
     """The decoder that it trains on from."""
 
 
-def assign_decoders(cohort: Cohort) -> list[Assignment]:
-    """New decoders come first, since they train longest."""
-    request, view = cohort.request, cohort.moments_plan().view
-    fingerprints = list(cohort.fingerprints.values())
+def assign_decoders(cohort: Cohort, view: Preprocessing) -> list[Assignment]:
+    """`view` is the cohort's own. New decoders come first, since they train longest."""
+    request, fingerprints = cohort.request, list(cohort.fingerprints.values())
 
     def can_learn(decoder: DecoderRecord) -> bool:
         """A softmax cannot learn that two of its own structures overlap."""

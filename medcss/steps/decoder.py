@@ -39,7 +39,8 @@ LEAST_SHARE_WITHOUT_GRAMS = 0.3
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
-    plan, assignments = cohort.moments_plan(), assign_decoders(cohort)
+    plan = cohort.moments_plan()
+    assignments = assign_decoders(cohort, plan.view)
     trainers = [Trainer(cohort, a.record.plan, a.record.taught, _channels(a.record)) for a in assignments]
 
     def visit(loaded: LoadedCase) -> None:

@@ -21,7 +21,7 @@ Rename = Callable[[str], str | None]
 """From a structure's name to its new one, or to None if it is removed."""
 
 
-def _renamed(numbers: dict[str, float], rename: Rename) -> dict[str, float]:
+def with_renamed_keys(numbers: dict[str, float], rename: Rename) -> dict[str, float]:
     return {new: number for name, number in numbers.items() if (new := rename(name))}
 
 
@@ -58,7 +58,7 @@ class DecoderRecord(Record):
 
     def renamed(self, rename: Rename) -> Self:
         outputs = tuple(name and rename(name) for name in self.outputs)
-        taught, calibration = tuple(filter(None, map(rename, self.taught))), _renamed(self.calibration, rename)
+        taught, calibration = tuple(filter(None, map(rename, self.taught))), with_renamed_keys(self.calibration, rename)
         return self.model_copy(update={"outputs": outputs, "taught": taught, "calibration": calibration})
 
 
@@ -133,7 +133,7 @@ class StepRecord(Record):
     def renamed(self, rename: Rename) -> Self:
         """With other names for its structures, and without those that `rename` removes."""
         changes: dict[str, object] = {
-            field: _renamed(getattr(self, field), rename) for field in ("dice", "dice_before", "agreement")
+            field: with_renamed_keys(getattr(self, field), rename) for field in ("dice", "dice_before", "agreement")
         }
         named = ((structure, rename(structure.name)) for structure in self.structures)
         changes["structures"] = tuple(structure.model_copy(update={"name": new}) for structure, new in named if new)

@@ -39,3 +39,8 @@ class TrainingBudget:
                 f"--minutes {self.minutes:g} is too short to read these scans and learn from them, so nothing was"
                 " stored. Allow more time, or leave the option out."
             )
+
+
+def require_seed(seed: int) -> None:
+    if not 0 <= seed < 1 << 32:
+        raise ConfigError(f"--seed: {seed} is out of range. Give a number from 0 to 4294967295.")
