@@ -101,16 +101,18 @@ def add(
 
 def _print_step(step: "StepSummary") -> None:
     new = [name for name in step.structures if name not in step.improved]
-    done = " and ".join(
-        f"{verb} {', '.join(names)}" for verb, names in (("learned", new), ("improved", step.improved)) if names
-    )
+    improved = [name for name in step.improved if name not in step.absent]
+    verbs = (("learned", new), ("improved", improved), ("learned the absence of", step.absent))
+    done = " and ".join(f"{verb} {', '.join(names)}" for verb, names in verbs if names)
     counts = (("", step.patients), ("unlabelled ", step.unlabelled))
     patients = " and ".join(f"{count} {kind}patient{'s' * (count > 1)}" for kind, count in counts if count)
     say(f"Step {step.number}: {done} from {patients} in {step.seconds:.0f} s ({step.device}).")
     for curve in (curve for curve in step.losses if len(curve) > 1 and max(curve) > 0):
         bars = "".join(BARS[max(round((len(BARS) - 1) * loss / max(curve)), 0)] for loss in curve)
         say(f"Loss: {curve[0]:.3f} {bars} {curve[-1]:.3f}")
-    if not step.held_out:
+    if step.absent:
+        say(f"Check with `evaluate` that scans with {', '.join(step.absent)} are still segmented well.")
+    if not step.held_out and (new or improved):
         say("Not validated: no labelled patient could be held out, which takes at least 5. Score it with `evaluate`.")
     if step.dice:
         rows = [(name, number(step.dice_before.get(name), 3), number(dice, 3)) for name, dice in step.dice.items()]
@@ -183,10 +185,10 @@ def status(site: SitePath, as_json: AsJson = False) -> None:
 
 
 def _print_status(report: "Status") -> None:
-    steps = [
-        (s.number, s.method, s.origin, ", ".join(s.structures), s.patients, s.held_out, s.unlabelled)
-        for s in report.steps
-    ]
+    def structures(step: "StepSummary") -> str:
+        return ", ".join(name + " (absent)" * (name in step.absent) for name in step.structures)
+
+    steps = [(s.number, s.method, s.origin, structures(s), s.patients, s.held_out, s.unlabelled) for s in report.steps]
     print_table(
         f"Steps of {report.path}",
         ("step", "method", "origin", "structures", "patients", "held out", "unlabelled"),

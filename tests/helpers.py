@@ -30,6 +30,13 @@ def masks_of(site, image=None):
     return {name: mask.full() for name, mask in site.segment(image or patient(0)[0]).masks.items()}
 
 
+def nephrectomy(seed):
+    """A generated patient with duller tissue in the place of the left kidney."""
+    image, masks = patient(seed)
+    image.array[0][masks["left_kidney"]] -= 80
+    return image
+
+
 def assert_same_masks(first, second):
     assert first.keys() == second.keys()
     for name in first:

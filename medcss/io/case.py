@@ -81,6 +81,8 @@ class Case:
     """Its name as its files give it, whatever other cases there are."""
     said_of_all: set[str] = field(default_factory=set, repr=False)
     """The notices that were given once for a whole data set, whose cases share it."""
+    states_absence: bool = field(default=False, repr=False)
+    """Whether somebody listed what it annotates, so that an empty label is no oversight."""
     _said: set[str] = field(default_factory=set, repr=False, init=False)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Loading a whole data set once, to find every problem in it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median, mode
@@ -17,6 +17,8 @@ from medcss.io.style import Style
 from medcss.io.volume import Labels, SizeUnit, Volume
 
 Visitor = Callable[[Case, Volume, Labels], None]
+
+IF_ABSENT = "To teach the site that a structure is absent from these scans, name it with --structures"
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,11 @@ def check(
     return report
 
 
-def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckReport:
-    """Load every case once, and call `visit` on each that is sound."""
+def check_dataset(dataset: Dataset, *, visit: Visitor | None = None, erasable: Collection[str] = ()) -> CheckReport:
+    """Load every case once, and call `visit` on each that is sound.
+
+    The `erasable` structures may be empty in every case, if the data set states their absence.
+    """
     patients = {name: n for n, name in enumerate(dict.fromkeys(case.patient for case in dataset.cases), start=1)}
     facts: list[CaseFacts] = []
     problems: list[str] = []
@@ -146,14 +151,22 @@ def check_dataset(dataset: Dataset, *, visit: Visitor | None = None) -> CheckRep
             visit(case, image, labels)
     structures = tuple(_summarise(name, facts) for name in dataset.structures)
     problems += list(_mixtures(facts)) or _mixed_units(facts, units)
-    empty = [f"'{own.name}'" for own in structures if own.name not in unread and own.empty == own.annotated]
-    if dataset.named or len(empty) == len(structures):
-        remedy = "Check its value, or leave it out of --structures."
-        problems += [f"{name} has no labelled voxel in any case. {remedy}" for name in empty]
-    elif empty:
-        notice(f"empty in every case, so there is nothing to learn of {listed(empty)}")
+    empty = [own.name for own in structures if own.name not in unread and own.empty == own.annotated]
+    problems += _empty_everywhere(dataset, empty, erasable)
     distinct = tuple(dict.fromkeys(problems))
     return CheckReport(structures, len(patients), tuple(facts), distinct, dataset.left_out, dataset.spellings)
+
+
+def _empty_everywhere(dataset: Dataset, names: Sequence[str], erasable: Collection[str]) -> Iterator[str]:
+    """A structure that nobody asked for by name is passed over, as long as another is left."""
+    empty = [name for name in names if not (name in erasable and dataset.states_absence(name))]
+    if dataset.named or len(empty) == len(dataset.structures):
+        for name in empty:
+            remedy = IF_ABSENT if name in erasable else "Check its value, or leave it out of --structures"
+            yield f"'{name}' has no labelled voxel in any case. {remedy}."
+    elif empty:
+        hint = f". {IF_ABSENT}" if any(name in erasable for name in empty) else ""
+        notice(f"empty in every case, so there is nothing to learn of {listed(map(repr, empty))}{hint}")
 
 
 def _facts(case: Case, patient: int, image: Volume, labels: Labels) -> CaseFacts:

@@ -32,6 +32,13 @@ class Dataset:
     named: bool = False
     """Whether the user named the structures."""
 
+    def annotating(self, name: str) -> tuple[Case, ...]:
+        return tuple(case for case in self.cases if name in case.annotated)
+
+    def states_absence(self, name: str) -> bool:
+        """Whether a structure that is empty in every case is meant to be. It may just not have been drawn."""
+        return self.named or all(case.states_absence for case in self.annotating(name))
+
 
 def read_dataset(
     path: str | Path,

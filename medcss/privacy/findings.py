@@ -83,6 +83,8 @@ class StepFinding:
     origin: Origin
     structures: dict[str, int]
     """The patients behind each. With `noisy`, these counts are noisy too."""
+    absent: tuple[str, ...]
+    """Those that none of these patients had. Only weights are kept of them."""
     patients: int
     noisy: bool
     budget: PrivacyBudget | None
@@ -106,8 +108,9 @@ class StepFinding:
             id=record.id,
             method=record.method,
             origin=origin,
-            structures={structure.name: structure.patients for structure in record.structures},
-            patients=record.patients,
+            structures={structure.name: structure.patients or structure.absent for structure in record.structures},
+            absent=record.absent,
+            patients=record.labelled,
             noisy=noisy,
             budget=budget,
             leakage=tuple(found for found in record.leakage if found.target in stores),

@@ -146,4 +146,4 @@ def patients_behind(part: Part, sources: Sequence[StepRecord]) -> int:
         return patients
     # A step without weights of its own took part through its moments, which hold all of its patients.
     untrained = sum(record.untrained for record in sources if record.decoders or record.kind.trains_encoder)
-    return patients + sum(record.unlabelled for record in sources) - untrained
+    return patients + sum(record.unlabelled + record.negative for record in sources) - untrained

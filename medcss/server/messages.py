@@ -50,3 +50,4 @@ class TrainingEvent(BaseModel):
     """The share of the training that is done."""
     outcome: Outcome | None = None
     dice: dict[str, float] = {}
+    learned: tuple[str, ...] = ()

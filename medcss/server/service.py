@@ -58,8 +58,9 @@ class LabelService:
     def train(self, options: TrainOptions) -> TrainingRun:
         if self.run and self.run.running:
             raise RequestError(HTTPStatus.TOO_MANY_REQUESTS, "the site is being trained. Wait for that, or stop it.")
-        spell = self._spellings(self.store())
-        self.run = TrainingRun(self.site, self.datastore, options, spell, on_step=self.segmenter.load_soon)
+        store = self.store()
+        spell = self._spellings(store)
+        self.run = TrainingRun(store, self.datastore, options, spell, on_step=self.segmenter.load_soon)
         return self.run
 
     def _spellings(self, store: Store) -> Spellings:

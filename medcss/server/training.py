@@ -6,11 +6,10 @@ import secrets
 import sys
 import time
 from asyncio.subprocess import PIPE
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from pathlib import Path
 from typing import Literal
 
 from medcss.errors import ConfigError
@@ -21,6 +20,7 @@ from medcss.server.messages import Outcome, SentCase, SentFile, TrainingEvent, T
 from medcss.server.settings import MB
 from medcss.server.submission import Submission
 from medcss.server.uploads import MemoryFile
+from medcss.store.folder import Store
 from medcss.training.budget import TrainingBudget
 
 Labelled = tuple[HeldScan, Submission]
@@ -55,13 +55,15 @@ class TrainingRun:
     """
 
     def __init__(
-        self, site: Path, datastore: Datastore, options: TrainOptions, spell: Spellings, on_step: Callable[[], None]
+        self, store: Store, datastore: Datastore, options: TrainOptions, spell: Spellings, on_step: Callable[[], None]
     ) -> None:
         TrainingBudget(options.minutes or None, options.iterations or None)  # It refuses a wrong one.
         cases = _chosen_cases(datastore, options.scans)
-        structures = _chosen_structures(cases, options.structures, spell)
+        structures = _chosen_structures(cases, options.structures, spell, store.erasable)
         self._cases = [(scan, label) for scan, label in cases if set(label.names) & set(structures)]
-        self._order = TrainingOrder(site=site, options=options, structures=structures, cases=_described(self._cases))
+        self._order = TrainingOrder(
+            site=store.path, options=options, structures=structures, cases=_described(self._cases)
+        )
         self._datastore, self._on_step = datastore, on_step
         self._stopping = asyncio.Event()
         self.status = TrainingStatus([f"Training on {len(self._cases)} scan(s): {listed(structures)}."])
@@ -88,7 +90,7 @@ class TrainingRun:
         for label in labels:
             label.in_training = False
         if last.outcome == "DONE":
-            self._datastore.release(labels, self._order.structures)
+            self._datastore.release(labels, last.learned)
             self.status.done = 1.0
             self._on_step()
         waiting = len(self._datastore.labelled)
@@ -144,9 +146,12 @@ def _chosen_cases(datastore: Datastore, typed: str) -> list[Labelled]:
     return [case for number, case in labelled.items() if number in numbers or not numbers]
 
 
-def _chosen_structures(cases: Sequence[Labelled], typed: str, spell: Spellings) -> tuple[str, ...]:
-    """By default, all that are drawn in any of the cases."""
-    present = tuple(dict.fromkeys(name for _, label in cases for name in label.present))
+def _chosen_structures(
+    cases: Sequence[Labelled], typed: str, spell: Spellings, erasable: Collection[str]
+) -> tuple[str, ...]:
+    """By default, all that are drawn in any of the cases, and those whose absence the site can learn."""
+    erased = [name for _, label in cases for name in label.names if name in erasable]
+    present = tuple(dict.fromkeys([*(name for _, label in cases for name in label.present), *erased]))
     if not present:
         raise RequestError(
             HTTPStatus.CONFLICT, "these labels show only what is absent. Submit a scan that has it, too."

@@ -80,7 +80,8 @@ def _receive(case: SentCase, stream: BinaryIO) -> Case:
 
     name = f"scan {case.number}"
     scan, label = read(case.scan, name), read(case.label, f"the label of {name}")
-    return Case(name, name, FileScan((scan.path,)), (SlicerSegments(label.path, case.segments),))
+    # Of the empty segments, the server sends only those that a person erased.
+    return Case(name, name, FileScan((scan.path,)), (SlicerSegments(label.path, case.segments),), states_absence=True)
 
 
 def _wait_for_end_of_input(stopped: threading.Event) -> None:
@@ -104,8 +105,9 @@ def _train(order: TrainingOrder, dataset: Dataset, progress: Progress) -> Traini
         return TrainingEvent(outcome="ERROR", message=f"Training failed: {error}")
     assert stored  # None is for the other ranks of torchrun.
     step = StepSummary.of(stored)
-    message = f"Step {step.number}: learned {', '.join(step.structures)} from {step.patients} scan(s)."
-    return TrainingEvent(outcome="DONE", message=message, dice=dict(step.dice))
+    learned = ", ".join("the absence of " * (name in step.absent) + name for name in step.structures)
+    message = f"Step {step.number}: learned {learned} from {step.patients} scan(s)."
+    return TrainingEvent(outcome="DONE", message=message, dice=dict(step.dice), learned=step.structures)
 
 
 if __name__ == "__main__":

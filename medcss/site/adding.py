@@ -59,6 +59,7 @@ def add_step(
             checkpoint=checkpoint,
             check_labels=not trust_labels,
             unlabelled=scans,
+            erasable=store.erasable,
         )
         learned = fit_step(request)
         if learned is None:

@@ -80,7 +80,7 @@ def export_bundle(
         _release(store, index, noise, output, data)
     for number, reason in withheld.items():
         log.warning("step %d is not in the bundle: %s.", number, reason)
-    summary = tuple(SentStep(m.number, step.record.names, m.budget) for m, step in zip(mentions, steps, strict=True))
+    summary = tuple(SentStep(m.number, step.record.drawn, m.budget) for m, step in zip(mentions, steps, strict=True))
     return Export(file, len(data), transfer.bundle, identity.public, recipient, summary, withheld)
 
 
@@ -120,7 +120,8 @@ def _choose(store: Store, policy: Policy) -> tuple[list[StoredStep], dict[int, s
     own = [step for step in store.steps if step.has_statistics and not step.imported]
     if not own:
         raise SiteError(
-            f"{store.path}: no step was learned here from labels, and imported ones are not passed on. Add one first."
+            f"{store.path}: no step was learned here from labels that show a structure, and imported ones are not"
+            " passed on. Add one first."
         )
     small = {s.number: why for s in own for why in policy.step_breaches(_counted(store.index, s))}
     if len(small) == len(own):
@@ -129,7 +130,10 @@ def _choose(store: Store, policy: Policy) -> tuple[list[StoredStep], dict[int, s
         step.number: "it was imported, and only its own site may send it" for step in store.steps if step.imported
     }
     bare = {
-        s.number: "it learned from unlabelled scans, and has no statistics" for s in store.steps if not s.has_statistics
+        s.number: f"it learned {'only what is absent' if s.record.absent else 'from unlabelled scans'}, and has no"
+        " statistics"
+        for s in store.steps
+        if not s.has_statistics
     }
     return [step for step in own if step.number not in small], dict(sorted((small | bare | foreign).items()))
 

@@ -129,8 +129,8 @@ class Intake:
 
     def _as_now(self, sent: StepRecord, step: IndexedStep) -> Rename:
         """From a bundle's names to those of the same step here, where some may have been renamed or removed."""
-        if len(sent.names) == len(step.record.names):
-            renamed = dict(zip(sent.names, step.record.names, strict=True))
+        if len(sent.names) == len(step.record.drawn):
+            renamed = dict(zip(sent.names, step.record.drawn, strict=True))
             return lambda name: renamed.get(name, name)
         spell = self._spellings([step])
         return lambda name: spell(name) if spell(name) in step.record.names else None

@@ -47,11 +47,10 @@ def rewritten(store: Store, index: Index, rename: Rename, action: Action) -> tup
         carried = [source.record for source in index.sources(step)]
         if record == step.record and all(source.renamed(rename) == source for source in carried):
             continue
-        read = StoredStep(store.path, step).read
+        read, later = StoredStep(store.path, step).read, step.with_record(record)
         parts = {
-            p: encode_statistics(decode_statistics(read(p)).renamed(rename)) for p in step.hashes if not is_weights(p)
+            p: encode_statistics(decode_statistics(read(p)).renamed(rename)) for p in later.hashes if not is_weights(p)
         }
-        later = step.with_record(record)
         hashes = later.hashes | {part: sha256(data) for part, data in parts.items()}
         later = later.model_copy(update={"hashes": hashes, "revision": step.revision + 1})
         files |= {later.file(part): data for part, data in parts.items()}

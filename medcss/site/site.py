@@ -97,21 +97,23 @@ class Site:
 
         Args:
             data: Labelled scans, in any layout.
-            structures: Names, as a list or with commas between them. By default, all that `data` has.
+            structures: Names, as a list or with commas between them. By default, all that `data` has. A known one
+                that is named here, and empty in every scan, is learned as absent from them.
             unlabelled: Further scans, for self-training. Without `data`, a decoder is fitted on them to the structures
                 that the site knows only from bundles.
             reviewed: Whether a person has checked the masks that medcss drew and that are unchanged.
             minutes: A bound on the whole call.
             iterations: Of each decoder, in place of `minutes`. With it, a seed repeats exactly.
             seed: It decides the held-out patients and the training.
-            trust_labels: Whether to learn a label that matches another known structure better than its own.
+            trust_labels: Whether to learn a label that matches another known structure better than its own, or
+                an empty one where the site plainly finds the structure.
             progress: Called with what is going on, and the share of that which is done.
 
         Returns:
             The step. It is None only under `torchrun`, on the ranks other than the first.
 
         Raises:
-            LabelMixUpError: Sides or values seem to be swapped.
+            LabelMixUpError: Sides or values seem to be swapped, or a label to be empty by accident.
             DataError: A scan or a label cannot be used. Nothing is stored then.
         """
         budget = TrainingBudget(minutes, iterations)

@@ -31,6 +31,8 @@ class StepSummary:
     """Further patients, whose scans it learned from without labels."""
     improved: tuple[str, ...]
     """The structures whose decoder it trained on."""
+    absent: tuple[str, ...]
+    """Those of them that none of its scans had. It only corrected false positives of these."""
     losses: tuple[tuple[float, ...], ...]
     """For each network that it trained, the mean loss at even stages of the run."""
 
@@ -42,7 +44,7 @@ class StepSummary:
             method=record.method,
             origin="imported, noisy" if step.public else "imported" if step.imported else "learned",
             structures=record.names,
-            patients=record.patients,
+            patients=record.labelled,
             held_out=record.held_out,
             iterations=record.iterations,
             seconds=record.seconds,
@@ -52,7 +54,8 @@ class StepSummary:
             device=record.device,
             agreement=record.agreement,
             unlabelled=record.unlabelled,
-            improved=tuple(n for d in record.decoders if d.sources and record.patients for n in d.taught),
+            improved=tuple(n for d in record.decoders if d.sources and record.labelled for n in d.taught),
+            absent=record.absent,
             losses=record.losses,
         )
 

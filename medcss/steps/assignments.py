@@ -7,7 +7,7 @@ from medcss.preprocessing.fingerprint import has_fixed_place, is_single
 from medcss.preprocessing.plan import Preprocessing
 from medcss.preprocessing.planner import by_scale, decoder_plan, make_plan, with_finer_search
 from medcss.steps.cohort import Cohort
-from medcss.steps.lineage import CurrentDecoder, current_decoders
+from medcss.steps.lineage import CurrentDecoder, current_decoders, most_taught
 from medcss.store.schema import DecoderRecord
 
 
@@ -31,11 +31,11 @@ def assign_decoders(cohort: Cohort, view: Preprocessing) -> list[Assignment]:
     able = [current for current in current_decoders(request.earlier) if can_learn(current.record)]
     groups: dict[tuple[CurrentDecoder | None, tuple[str, ...]], list[str]] = {}
     for name in cohort.names:
-        parent = max((c for c in able if name in c.names), key=lambda current: current.record.patients, default=None)
+        parent = most_taught(able, name)
         if request.model_labelled:
             sources = tuple(step.record.id for step in request.earlier if name in step.record.names)
         else:
-            sources = (*parent.record.sources, parent.step.record.id) if parent else ()
+            sources = parent.lineage if parent else ()
         groups.setdefault((parent, sources), []).append(name)
     assignments: list[Assignment] = []
     for (parent, sources), names in sorted(groups.items(), key=lambda item: item[0][0] is not None):

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -48,6 +48,8 @@ class Request:
     """Further scans, for self-training."""
     model_labelled: bool = False
     """Whether the site itself drew the data set's labels. The step then has no statistics, and no scores."""
+    erasable: Collection[str] = ()
+    """The known structures that may be absent from every scan."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +74,20 @@ class LoadedCase:
 
 class Cohort:
     def __init__(self, request: Request) -> None:
-        self.request, self.config, self.names = request, request.config, request.dataset.structures
+        self.request, self.config = request, request.config
         self.models = ModelCache(self.config)
-        self.fingerprints = self._check()
+        dataset, erasable = request.dataset, request.erasable
+        checked = self._check()
         # Structures that were not asked for by name may be empty everywhere, as many of TotalSegmentator's are.
-        self.names = tuple(n for n in self.names if any(n in found.shapes for found in self.fingerprints.values()))
-        self.request = replace(request, dataset=replace(request.dataset, structures=self.names))
+        self.names = tuple(n for n in dataset.structures if any(n in found.shapes for found in checked.values()))
+        self.absent = {
+            name: dataset.annotating(name)
+            for name in dataset.structures
+            if name not in self.names and name in erasable and dataset.states_absence(name)
+        }
+        """The known structures that no case has, each with the cases that say so. All else here is of the others."""
+        self.fingerprints = {case: found for case, found in checked.items() if case.annotated.intersection(self.names)}
+        self.request = replace(request, dataset=replace(dataset, cases=tuple(self.fingerprints), structures=self.names))
         self.patients: dict[str, set[str]] = {}
         """Each patient's labelled structures."""
         for case, fingerprint in self.fingerprints.items():
@@ -109,7 +119,7 @@ class Cohort:
         self._refuse_mixups()
         for case, reading in read_ahead(request.unlabelled, Case.load_image):
             request.budget.require()
-            self._require_readable(case, reading.result(), view)
+            self.require_readable(case, reading.result(), view)
         for done, (case, loading) in enumerate(read_ahead(request.dataset.cases, lambda case: self.load(case, view))):
             request.progress("Reading", done / len(request.dataset.cases))
             request.budget.require()
@@ -125,7 +135,7 @@ class Cohort:
 
     def load(self, case: Case, view: Preprocessing) -> LoadedCase:
         started, image = time.monotonic(), case.load_image()
-        self._require_readable(case, image, view)
+        self.require_readable(case, image, view)
         labels = interpolate_labels(case.load_labels(image, self.names), image.spacing)
         loaded = LoadedCase(case, image, labels, case.patient in self.held_out, seconds=0)
         loaded.on(view)
@@ -145,6 +155,7 @@ class Cohort:
             )
             for name, patients in self._on_body.items()
         )
+        cases = {*self.request.dataset.cases, *self.request.unlabelled}.union(*self.absent.values())
         record = StepRecord(
             id=secrets.token_hex(16),
             method=self.config.method,
@@ -155,9 +166,7 @@ class Cohort:
             patients=labelled * len(self.patients),
             unlabelled=len({case.patient for case in self.request.unlabelled}) if labelled else len(self.patients),
             held_out=len(self.held_out),
-            scan_bytes=int(
-                float(f"{sum(case.size_bytes for case in (*self.request.dataset.cases, *self.request.unlabelled)):.2g}")
-            ),
+            scan_bytes=int(float(f"{sum(case.size_bytes for case in cases):.2g}")),
             seed=self.request.seed,
             iterations=0,
             seconds=0,
@@ -169,7 +178,7 @@ class Cohort:
         kept = {field: values for field, values in scores.items() if field in StepRecord.model_fields}
         return record.model_copy(update=kept | {"seconds": round(self.request.budget.elapsed, 1)})
 
-    def _require_readable(self, case: Case, image: Volume, view: Preprocessing) -> None:
+    def require_readable(self, case: Case, image: Volume, view: Preprocessing) -> None:
         if reason := mismatch(view, image):
             shared = self.config.kind.trains_encoder and self.request.earlier
             remedy = "A branch site can learn from several kinds of scan." if shared else "Leave the scan out."
@@ -183,7 +192,7 @@ class Cohort:
             request.progress("Checking", len(fingerprints) / len(request.dataset.cases))
             request.budget.require()
 
-        check_dataset(request.dataset, visit=visit).raise_problems()
+        check_dataset(request.dataset, visit=visit, erasable=request.erasable).raise_problems()
         return fingerprints
 
     def _refuse_mixups(self) -> None:

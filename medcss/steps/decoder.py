@@ -8,40 +8,46 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from medcss.evaluation.validator import Scores
 from medcss.inference.confidence import recalibrated
 from medcss.inference.ensemble import Ensemble
 from medcss.inference.member import EnsembleMember
-from medcss.inference.slices import SliceInferer, SlicePredictor
+from medcss.inference.slices import SliceInferer
 from medcss.memory.statistics import Statistics
-from medcss.methods.branch import Branch
-from medcss.models.encoder import fold_norms
-from medcss.models.frozen_encoder import network_inputs
-from medcss.models.network import Network, Weights, weights_of
+from medcss.models.network import Weights, weights_of
+from medcss.steps.absence import learn_absence, with_corrections
 from medcss.steps.assignments import Assignment, assign_decoders
 from medcss.steps.cohort import Cohort, LoadedCase
 from medcss.steps.lineage import current_decoders
 from medcss.steps.loading import load_ensemble
 from medcss.steps.models import ModelCache, pooled_structure
 from medcss.steps.moments import sum_statistics
+from medcss.steps.networks import output_names, slice_predictor, trained_network, untrained_network
 from medcss.steps.step import FittedStep, Step
 from medcss.steps.trainer import Trainer
 from medcss.store.schema import DecoderRecord, StepRecord
 from medcss.store.tensors import numbered
-from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, grams_in, input_grams, merge
+from medcss.training.distributed import Ranks
+from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, LEAST_SHARE, grams_in, input_grams, merge
 
-LEAST_SHARE = 0.12
-"""In a merge, a new cohort counts by its patients, but no less than this: corrections are chosen for being hard."""
 LEAST_SHARE_WITHOUT_GRAMS = 0.3
 """A decoder of format 1 has no Gram matrices. The merge is then a plain mean, which needs more to take effect."""
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
+    corrections = learn_absence(cohort)  # It is short, so the drawn structures get all the time that is left.
+    if cohort.names:
+        step = _fit_drawn(cohort)
+    else:
+        record = cohort.record(corrections[0].record.plan, cohort.models.frozen.encoder.digest)
+        step = FittedStep(cohort.finished(record, {}), Statistics(), {}) if Ranks.current().first else None
+    return step and with_corrections(step, corrections, cohort)
+
+
+def _fit_drawn(cohort: Cohort) -> FittedStep | None:
     plan = cohort.moments_plan()
     assignments = assign_decoders(cohort, plan.view)
-    trainers = [Trainer(cohort, a.record.plan, a.record.taught, _channels(a.record)) for a in assignments]
+    trainers = [Trainer(cohort, a.record.plan, a.record.taught, output_names(a.record)) for a in assignments]
 
     def visit(loaded: LoadedCase) -> None:
         for trainer in trainers:
@@ -90,12 +96,12 @@ def _train(assignment: Assignment, trainer: Trainer, step: StepRecord, unseen: S
     """One decoder's weights, with its Gram matrices. `step` and `unseen` stand in for the step while it is scored."""
     cohort, decoder, parent = trainer.cohort, assignment.record, assignment.parent
     models, old = cohort.models, parent.step.weights(parent.record.number) if parent else {}
-    network = _network(models, decoder, old) if parent else _untrained(models, decoder, heads=())
+    network = trained_network(models, decoder, old) if parent else untrained_network(models, decoder, heads=())
 
     def current(batches: int) -> Weights:
         new = weights_of(network, with_encoder=False)
         if batches:
-            new |= input_grams(_network(models, decoder, new), trainer.sample(batches), models.hardware)
+            new |= input_grams(trained_network(models, decoder, new), trainer.sample(batches), models.hardware)
         if not parent:
             return new
         least = LEAST_SHARE if grams_in(old) else LEAST_SHARE_WITHOUT_GRAMS
@@ -127,12 +133,7 @@ def _member(models: ModelCache, steps: Sequence[Step], number: int) -> list[Ense
     """The decoder is the last step's, and the others are its sources."""
     models.require_encoder(steps)
     [decoder] = (decoder for decoder in steps[-1].record.decoders if decoder.number == number)
-    network, view = _network(models, decoder, steps[-1].weights(decoder.number)), decoder.plan.view
-    fold_norms(network.decoder)
-    predict = partial(Branch.predict, models.hardware.place(network))
-    predictor = SlicePredictor(
-        _channels(decoder), predict, decoder.plan.stride, decoder.plan.planes, decoder.plan.organs
-    )
+    predictor, view = slice_predictor(models, decoder, steps[-1].weights(decoder.number)), decoder.plan.view
     prototypes = list(map(models.prototypes, steps))
     known = {
         name: replace(
@@ -142,23 +143,3 @@ def _member(models: ModelCache, steps: Sequence[Step], number: int) -> list[Ense
         for name in decoder.taught
     }
     return [EnsembleMember(view, SliceInferer(view, models.frozen.encode, models.hardware), predictor, known)]
-
-
-def _channels(decoder: DecoderRecord) -> list[str]:
-    """A name for each output. That of a removed structure is one that no real structure has."""
-    return [name or f"\0{number}" for number, name in enumerate(decoder.outputs)]
-
-
-def _untrained(models: ModelCache, decoder: DecoderRecord, heads: Sequence[int]) -> Network:
-    inputs = network_inputs(decoder.plan)
-    return Network(models.frozen.encoder, decoder.model, inputs, heads, exclusive=decoder.plan.exclusive)
-
-
-def _network(models: ModelCache, decoder: DecoderRecord, weights: Weights) -> Network:
-    frozen, grams = models.frozen.encoder.state_dict(prefix="encoder."), grams_in(weights)
-    with torch.random.fork_rng(devices=[]):
-        network = _untrained(models, decoder, [len(decoder.outputs)])
-    network.load_state_dict(
-        frozen | {name: torch.tensor(array) for name, array in weights.items() if name not in grams}
-    )
-    return models.hardware.place(network).eval()

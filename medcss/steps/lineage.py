@@ -14,6 +14,11 @@ class CurrentDecoder:
     names: tuple[str, ...]
     """The structures for which no later decoder has taken its place."""
 
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """The sources of a decoder that trains on from this one."""
+        return *self.record.sources, self.step.record.id
+
 
 def superseded(steps: Sequence[Step]) -> set[tuple[str, str]]:
     """Each step's id and structure that a decoder of another step has learned from, and predicts in its place."""
@@ -29,6 +34,11 @@ def current_decoders(steps: Sequence[Step]) -> list[CurrentDecoder]:
             if names := tuple(name for name in decoder.taught if (step.record.id, name) not in replaced):
                 found.append(CurrentDecoder(step, decoder, names))
     return found
+
+
+def most_taught(decoders: Sequence[CurrentDecoder], name: str) -> CurrentDecoder | None:
+    """Of those that predict a structure, the one that has learned from the most patients."""
+    return max((c for c in decoders if name in c.names), key=lambda current: current.record.patients, default=None)
 
 
 def without_decoder(steps: Sequence[Step]) -> set[tuple[str, str]]:

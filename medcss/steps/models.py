@@ -65,7 +65,7 @@ def pooled_structure(
     name: str, weight: float, steps: Sequence[Step], prototypes: Sequence[Prototype]
 ) -> KnownStructure:
     """What the labelled patients of several steps show of one structure."""
-    cohorts = [step.record.structure(name) for step in steps if name in step.record.names and step.record.patients]
+    cohorts = [step.record.structure(name) for step in steps if name in step.record.drawn]
     places = {structure.fixed_place for structure in cohorts} - {None}
     single = np.average([s.single for s in cohorts], weights=[s.patients for s in cohorts]) >= MOSTLY
     log_volume = None

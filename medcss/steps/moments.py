@@ -64,7 +64,7 @@ def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     steps = sorted((step for step in steps if step.record.patients), key=lambda step: step.record.id)
     pools: dict[tuple[Preprocessing, str], list[int]] = {}
     for number, step in enumerate(steps):
-        for name in step.record.names:
+        for name in step.record.drawn:
             pools.setdefault((step.record.plan.view, name), []).append(number)
     groups: dict[tuple[int, ...], dict[str, float]] = {}
     for (_, name), numbers in pools.items():

@@ -21,6 +21,7 @@ from medcss.errors import SiteError
 from medcss.io.atomic import atomic_path, make_folder, sync_folder
 from medcss.io.names import fold
 from medcss.io.style import Style, with_appearances
+from medcss.kinds import DECODER
 from medcss.memory.statistics import Statistics
 from medcss.store.index import (
     CONFIG,
@@ -75,7 +76,7 @@ class StoredStep:
 
     @property
     def has_statistics(self) -> bool:
-        """A step that learned from unlabelled scans alone has none."""
+        """A step that learned only from unlabelled scans, or only what is absent, has none."""
         return "statistics" in self.stored.hashes
 
     def statistics(self) -> Statistics:
@@ -156,6 +157,12 @@ class Store:
         names = [name for step in reversed(self.usable_steps) for name in step.record.names]
         spelling = {value_of[fold(name)]: name for name in names}
         return {spelling[value]: value for value in sorted(spelling)}
+
+    @property
+    def erasable(self) -> set[str]:
+        """The structures that the site can learn to be absent from a scan. It takes a decoder that trains on."""
+        decoders = [decoder for step in self.steps for decoder in step.record.decoders]
+        return {name for decoder in decoders for name in decoder.taught} if self.config.kind == DECODER else set()
 
     @property
     def styles(self) -> dict[str, Style]:

@@ -59,9 +59,10 @@ class IndexedStep(Record):
         return f"{STEPS}/{self.number}{revision}-{part}.safetensors"
 
     def with_record(self, record: StepRecord) -> Self:
-        """Without the weights of the decoders that `record` no longer has."""
-        lost = {d.number for d in self.record.decoders} - {d.number for d in record.decoders}
-        hashes = {part: digest for part, digest in self.hashes.items() if part not in map(weights_part, lost)}
+        """Without the weights of the decoders that `record` no longer has, and without statistics of nothing."""
+        decoders = {d.number for d in self.record.decoders} - {d.number for d in record.decoders}
+        lost = {*map(weights_part, decoders), *(() if record.drawn else ("statistics", "noisy"))}
+        hashes = {part: digest for part, digest in self.hashes.items() if part not in lost}
         return self.model_copy(update={"record": record, "hashes": hashes})
 
 

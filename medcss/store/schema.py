@@ -36,6 +36,8 @@ class Structure(Record):
     log_volume: tuple[float, NonNegativeFloat] | None = None
     """The mean and the standard deviation of ln(ml), to one decimal. None with too few patients."""
     appearance: Appearance | None = None
+    absent: NonNegativeInt = 0
+    """If no patient of the step had it: those from whom a decoder learned so. It then has no statistics here."""
 
 
 class DecoderRecord(Record):
@@ -79,19 +81,21 @@ class StepRecord(Record):
     method: str = Field(pattern=r"^[a-z][a-z_-]{0,23}$")
     structures: tuple[Structure, ...]
     plan: Plan
-    """That of its statistics, or of the one network of a `star` or `pmcd` site."""
+    """That of its statistics, or of the one network of a `star` or `pmcd` site, or else of its first decoder."""
     model: Architecture
     decoders: tuple[DecoderRecord, ...] = ()
     encoder_hash: str = Field(pattern=r"^[0-9a-f]{64}$")
     """SHA-256 of the public encoder's weights, before any training."""
     patients: NonNegativeInt
-    """All labelled patients of the cohort."""
+    """The labelled patients behind its statistics."""
     held_out: NonNegativeInt
     """Those of them on whom the step was scored, before it had learned from them."""
     held_out_joined: bool = False
     """Whether they then joined the training. They always join the statistics of `branch` and `moments`."""
     unlabelled: NonNegativeInt = 0
     """Further patients, whose scans trained the weights without labels."""
+    negative: NonNegativeInt = 0
+    """Further patients, whose labels only say what is absent. They trained weights, and are in no statistics."""
     scan_bytes: NonNegativeInt
     """What keeping the cohort's files would take, rounded to two digits."""
     seed: NonNegativeInt
@@ -111,6 +115,21 @@ class StepRecord(Record):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(structure.name for structure in self.structures)
+
+    @property
+    def drawn(self) -> tuple[str, ...]:
+        """The structures that were labelled in some patient. Only these have statistics."""
+        return tuple(structure.name for structure in self.structures if structure.patients)
+
+    @property
+    def absent(self) -> tuple[str, ...]:
+        """The structures of which it learned only where they are not."""
+        return tuple(structure.name for structure in self.structures if structure.absent)
+
+    @property
+    def labelled(self) -> int:
+        """All labelled patients of the cohort."""
+        return self.patients + self.negative
 
     def structure(self, name: str) -> Structure:
         return self.structures[self.names.index(name)]
@@ -139,7 +158,7 @@ class StepRecord(Record):
         changes["structures"] = tuple(structure.model_copy(update={"name": new}) for structure, new in named if new)
         decoders = (decoder.renamed(rename) for decoder in self.decoders)
         changes["decoders"] = tuple(decoder for decoder in decoders if decoder.taught)
-        return self.model_copy(update=changes)
+        return self.model_copy(update=changes)._recounted()
 
     def with_decoders(self, decoders: tuple[DecoderRecord, ...]) -> Self:
         """Without what was measured of the others. With no labelled patient, it knows only what they predict."""
@@ -151,8 +170,18 @@ class StepRecord(Record):
             "losses": (),
             "structures": tuple(s for s in self.structures if s.patients or s.name in taught),
             "leakage": tuple(found for found in self.leakage if found.target != "weights"),
-            "unlabelled": self.unlabelled if decoders else 0,
         }
+        return self.model_copy(update=changes)._recounted()
+
+    def _recounted(self) -> Self:
+        """Without the patients, and the plan, of the statistics or the decoders that it has lost."""
+        changes: dict[str, object] = {}
+        if self.absent and self.decoders and not self.drawn:
+            changes = {"patients": 0, "held_out": 0, "leakage": (), "plan": self.decoders[0].plan}
+        outside_statistics = self.negative if self.drawn else self.labelled
+        changes["negative"] = min(outside_statistics, sum(structure.absent for structure in self.structures))
+        if all(name in self.absent for decoder in self.decoders for name in decoder.taught):
+            changes["unlabelled"] = 0
         return self.model_copy(update=changes)
 
     def without_scores(self, names: Collection[str]) -> Self:
@@ -165,10 +194,7 @@ class StepRecord(Record):
         """Without what describes the weights, which stay behind, or depends on the site's other steps."""
         if self.kind.trains_encoder:  # Its bundle serves only the site that has the weights.
             return self
-        leakage = tuple(found for found in self.leakage if found.target != "weights")
-        return self.without_scores(self.names).model_copy(
-            update={"decoders": (), "losses": (), "unlabelled": 0, "leakage": leakage}
-        )
+        return self.without_scores(self.names).with_decoders(())
 
     @property
     def untrained(self) -> int:
@@ -179,4 +205,4 @@ class StepRecord(Record):
     def smallest_cohort(self) -> int:
         """The fewest patients behind any of the step's own statistics."""
         unused = self.untrained if self.kind.trains_encoder else 0
-        return max(1, min([self.patients, *(structure.patients for structure in self.structures)]) - unused)
+        return max(1, min([self.patients, *(self.structure(name).patients for name in self.drawn)]) - unused)

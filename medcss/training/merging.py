@@ -25,6 +25,8 @@ GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH = 12, 20
 """Gram matrices are taken from so many batches, or from fewer after a short run."""
 CELLS = 2048
 """Drawn from each batch, for each convolution."""
+LEAST_SHARE = 0.12
+"""In a merge, a new cohort counts by its patients, but no less than this: corrections are chosen for being hard."""
 RIDGE = 0.1
 """As a share of the mean diagonal. Along inputs that neither cohort has, it gives the plain mean of the kernels."""
 
@@ -61,10 +63,7 @@ def input_grams(network: Network, batches: Iterable[Batch], hardware: Hardware) 
 
 def merge(old: Weights, new: Weights, share: float) -> Weights:
     """Both hold their Gram matrices. `share` is the new cohort's, from 0 to 1."""
-    merged = {
-        name: (1 - share) * old[name] + share * array if array.dtype.kind == "f" else array
-        for name, array in new.items()
-    }
+    merged = blend(old, new, share)
     for name in (name for name in new if name.startswith(GRAM)):
         kernel = name.removeprefix(GRAM) + ".weight"
         change = (new[kernel] - old[kernel]).reshape(len(new[kernel]), -1).T
@@ -73,6 +72,29 @@ def merge(old: Weights, new: Weights, share: float) -> Weights:
         kept = np.linalg.solve(both + ridge, (own + share * ridge) @ change)
         merged[kernel] = (old[kernel] + kept.T.reshape(old[kernel].shape)).astype(np.float32)
     return merged
+
+
+def drift(old: Weights, new: Weights) -> float:
+    """How far the convolutions' outputs move on the inputs behind `old`'s Gram matrices, as a share of their size.
+
+    It is the root mean square over the convolutions, and needs no scan of the old cohorts.
+    """
+    shares = []
+    for name, upper in grams_in(old).items():
+        kernel = name.removeprefix(GRAM) + ".weight"
+        before, after = (weights[kernel].reshape(len(old[kernel]), -1) for weights in (old, new))
+        gram = _symmetric(upper, before.shape[1])
+        moved, size = (float((rows @ gram * rows).sum()) for rows in (after - before, before))
+        shares.append(moved / max(size, 1e-12))
+    return float(np.sqrt(np.mean(shares)))
+
+
+def blend(old: Weights, new: Weights, share: float) -> Weights:
+    """The weighted mean of each array. `share` is that of `new`."""
+    return {
+        name: (1 - share) * old[name] + share * array if array.dtype.kind == "f" else array
+        for name, array in new.items()
+    }
 
 
 def grams_in(weights: Mapping[str, np.ndarray]) -> Weights:

@@ -11,7 +11,11 @@ import numpy as np
 import pytest
 
 from medcss import Site
+from medcss.io.formats.nrrd import Segment
 from medcss.phantom import patient
+from medcss.server.errors import RequestError
+from medcss.server.submission import Submission
+from medcss.server.training import _chosen_structures
 from tests.helpers import linux, overlap, voxels
 from tests.server.conftest import finished, refusal, submit, wait_until, write_label, write_scan
 
@@ -120,3 +124,10 @@ def test_labels_outlast_the_cap_a_failed_training_and_one_ctrl_c(serve, tmp_path
         server.request("DELETE", f"/datastore/?scan={number}")
     server.signal(signal.SIGINT)
     assert server.wait() == 0 and "dropped" not in server.log
+
+
+def test_a_label_that_only_erases_is_trained_on_if_a_decoder_can_learn_from_it():
+    erased = Submission(None, (Segment("liver", 0, 1), Segment("cyst", 0, 2)), frozenset({"liver", "cyst"}), ())
+    assert _chosen_structures([(None, erased)], "", str, erasable={"liver"}) == ("liver",)
+    with pytest.raises(RequestError, match="only what is absent"):
+        _chosen_structures([(None, erased)], "", str, erasable=())

@@ -45,15 +45,16 @@ def _listed_case(root: Path, entry: DatalistEntry, datalist: Datalist, legend: L
     files = tuple(map(resolve, entry.image))
     label, name = resolve(entry.label) if entry.label else None, stem_of(files[0])
     annotations = (legend.annotation(label, entry.annotated),) if label else ()
+    is_listed = entry.annotated is not None
     if not all(map(_may_be_dicom, files)):
         file_scan = _file_scan(_with_channel_numbers(files, len(datalist.channels)), datalist)
-        return Case(name, entry.patient or str(files[0]), file_scan, annotations)
+        return Case(name, entry.patient or str(files[0]), file_scan, annotations, states_absence=is_listed)
     from medcss.io.dicom.export import SCANS, listed_labels, listed_scan  # They take a while to import.
 
     scan = listed_scan(files)
     patient = entry.patient or (scan.series.patient if isinstance(scan, SCANS) else str(files[0]))
     drawn = listed_labels(label, scan, entry.annotated) if label and _may_be_dicom(label) else annotations
-    return Case(name.removesuffix(".dcm"), patient, scan, tuple(drawn))
+    return Case(name.removesuffix(".dcm"), patient, scan, tuple(drawn), states_absence=is_listed)
 
 
 def _may_be_dicom(path: Path) -> bool:
