@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from pydicom import dcmread
 
+from medcss import compare
 from medcss.errors import DataError
 from medcss.io.dataset import find_scans, read_dataset
 from medcss.io.outputs.write import write_segmentation
 from medcss.io.spelling import find_spellings
 from medcss.io.style import Appearance, Style, with_appearances
+from tests.helpers import overlap
 from tests.io.export import ct_slices, edit, item, make_uid, save, save_all, structure_set, to_patient
 from tests.io.test_dicom_labels import read_masks, square, write_seg
 from tests.io.test_dicom_series import moved
@@ -275,6 +277,24 @@ def test_of_an_appended_set_only_the_unchanged_rois_of_medcss_are_no_ground_trut
     assert voxels(tmp_path) == {"Rückenmark": 16, "Organ": 16}
     edit(path, lambda rt: rt.ROIContourSequence[3].ContourSequence.pop())
     assert np.array_equal(read_masks(tmp_path)["organ_medcss"], masks["organ"])
+
+
+@pytest.mark.parametrize("found", [True, False])
+def test_of_an_appended_set_compare_scores_what_medcss_drew(clinical, masks, tmp_path, tmp_path_factory, found):
+    truth, drawn, out = read_masks(tmp_path)["Organ"], masks["organ"] & found, tmp_path_factory.mktemp("out")
+    predict(tmp_path, out, {"organ": drawn}, append=True)
+    scores = compare(out, tmp_path).structures
+    assert list(scores) == ["Organ"] and scores["Organ"].dice == pytest.approx(overlap(truth, drawn))
+
+
+def test_an_erased_roi_of_medcss_is_absent_and_an_empty_one_of_another_is_unknown(slices, masks, tmp_path, caplog):
+    def erase(dataset):
+        for roi in dataset.ROIContourSequence:
+            del roi.ContourSequence
+        dataset.StructureSetROISequence[1].ROIGenerationAlgorithm = "MANUAL"
+
+    edit(predict(tmp_path, tmp_path, dict.fromkeys(("organ", "template"), masks["organ"])), erase)
+    assert voxels(tmp_path) == {"organ": 0} and not caplog.text
 
 
 def test_a_template_is_extended_a_damaged_set_is_refused_and_none_gives_a_notice(

@@ -10,7 +10,7 @@ from pydicom import Dataset
 
 from medcss.io.dicom import write_rtstruct
 from medcss.io.dicom.frames import nested, raw
-from medcss.io.dicom.provenance import MAKER
+from medcss.io.dicom.provenance import MAKER, SUFFIX
 from medcss.io.dicom.results import CodedMask, decode_text, item
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import notice, reading
@@ -63,7 +63,7 @@ def _beside(structures: Iterable[CodedMask], base: Dataset, existing: Path) -> I
     last = max((int(number) for number in used if number), default=0)
     taken, renamed = {fold(str(roi.get("ROIName") or "")) for roi in rois}, []
     for number, structure in enumerate(structures, start=last + 1):
-        suffixes = itertools.chain(("", f"_{MAKER}"), (f"_{MAKER}{n}" for n in itertools.count(2)))
+        suffixes = itertools.chain(("", SUFFIX), (f"{SUFFIX}{n}" for n in itertools.count(2)))
         names = (_with_suffix(structure.label, suffix, NAME_LENGTH) for suffix in suffixes)
         name = next(name for name in names if fold(name) not in taken)
         taken.add(fold(name))

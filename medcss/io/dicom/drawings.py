@@ -150,7 +150,8 @@ class DrawnLabels:
         where = f"{self.path}: '{name}'"
         if beyond:
             report_cut(where, " and ".join(sorted(beyond)), is_left=bool(slices))
-        if self.drawing.is_rtstruct and not slices:
+        is_drawn = any(roi.name == name and not roi.is_empty for roi in self.drawing.rois)
+        if self.drawing.is_rtstruct and is_drawn and not slices:
             notice(f"{where} is too small to hold the centre of a voxel, so it is read as empty")
         if isinstance(self.scan, DicomPicture):
             return Mask.of(slices[0][..., None] if slices else np.zeros(image.shape, bool))

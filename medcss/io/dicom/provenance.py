@@ -11,6 +11,8 @@ from medcss.io.dicom.frames import nested, raw
 
 MAKER = "medcss"
 UNREVIEWED = "medcss, unreviewed"
+SUFFIX = f"_{MAKER}"
+"""Of an appended ROI whose name is taken. If that is taken too, a number follows."""
 BY_HAND = {"MANUAL", "SEMIAUTOMATIC"}
 DATED = ("StructureSet", "Content", "InstanceCreation", "Series")
 """The first of these that has a date says when the labels were last changed."""
@@ -24,6 +26,8 @@ class Provenance:
     """Whether its tags are those of a result of medcss. They decide where there is no checksum."""
     is_own_file: bool
     """Whether medcss was the last to write the file."""
+    is_appended: bool
+    """Whether medcss put these ROIs beside those of an existing structure set."""
     approval: str
     """APPROVED, UNAPPROVED, REJECTED, or nothing."""
     changed: str
@@ -38,7 +42,8 @@ class Provenance:
         algorithms = {raw(roi, "ROIGenerationAlgorithm") for roi in rois}
         algorithms |= {raw(segment, "SegmentAlgorithmType") for segment in nested([dataset], "Segment")}
         says_unreviewed = own and not algorithms & BY_HAND and not any(map(appended_stamp, rois))
-        return cls(appended or stamp, says_unreviewed, own, raw(dataset, "ApprovalStatus").upper(), _changed(dataset))
+        approval = raw(dataset, "ApprovalStatus").upper()
+        return cls(appended or stamp, says_unreviewed, own, bool(appended), approval, _changed(dataset))
 
     @property
     def approved(self) -> bool:
@@ -58,6 +63,12 @@ def stamp_in(dataset: Dataset, keyword: str) -> str | None:
 def appended_stamp(roi: Dataset) -> str | None:
     """The checksum that an ROI shares with the others that medcss appended at the same time."""
     return stamp_in(roi, "ROIGenerationDescription")
+
+
+def is_own_roi(dataset: Dataset, roi: Dataset) -> bool:
+    """Whether medcss made it, whatever has become of its contours since."""
+    in_own_set = stamp_in(dataset, "StructureSetDescription") and raw(roi, "ROIGenerationAlgorithm") == "AUTOMATIC"
+    return bool(in_own_set or appended_stamp(roi))
 
 
 def _changed(dataset: Dataset) -> str:

@@ -16,3 +16,5 @@ class Roi:
     colour: str | None
     kind: str = ""
     """Its RTROIInterpretedType."""
+    is_empty: bool = False
+    """Whether it is an ROI that has no contours."""

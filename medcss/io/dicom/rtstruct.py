@@ -7,6 +7,7 @@ from pydicom import Dataset
 
 from medcss.io.dicom.frames import nested, numbers, raw, references
 from medcss.io.dicom.polygons import ON_PATH, fill, fill_xor
+from medcss.io.dicom.provenance import is_own_roi
 from medcss.io.dicom.roi import Roi
 from medcss.io.dicom.stack import Stack
 from medcss.io.guards import notice
@@ -45,7 +46,10 @@ def _is_closed(contour: Dataset) -> bool:
 
 
 def rois(path: Path, dataset: Dataset) -> list[Roi]:
-    """The ROIs that enclose something. One without contours is a template's line that nobody drew, so it is unknown."""
+    """The ROIs that enclose something, and medcss's own empty ones: it found nothing, or a reviewer erased it.
+
+    Any other without contours is a template's line that nobody drew, so it is unknown.
+    """
     kinds = {raw(own, "ReferencedROINumber"): own for own in nested([dataset], "RTROIObservations")}
     displays = {raw(own, "ReferencedROINumber"): own for own in dataset.ROIContourSequence}
     closed, unclosed = [], []
@@ -53,10 +57,11 @@ def rois(path: Path, dataset: Dataset) -> list[Roi]:
         number, key = int(roi.ROINumber), raw(roi, "ROINumber")
         name, contours = str(roi.get("ROIName") or f"ROI {number}"), _contours(dataset, number)
         others = [_kind(contour) for contour in contours if not _is_closed(contour)]
-        if len(others) < len(contours):
+        if len(others) < len(contours) or (not contours and is_own_roi(dataset, roi)):
             kind = raw(kinds.get(key, Dataset()), "RTROIInterpretedType").upper()
             sources = references(nested(contours, "ContourImage"))
-            closed.append(Roi(number, name, sources, _colour(displays.get(key, Dataset())), kind))
+            colour = _colour(displays.get(key, Dataset()))
+            closed.append(Roi(number, name, sources, colour, kind, is_empty=not contours))
         unclosed += [f"'{name}' ({kind or 'no type'})" for kind in sorted(set(others) - {"POINT"})]
     if unclosed:
         notice(f"{path}: contours that are not closed are left out, in {listed(unclosed)}")

@@ -1,5 +1,6 @@
-"""Choosing among the structure sets of one scan: to learn from, and to append to."""
+"""Choosing among the structure sets of one scan: to learn from, to score, and to append to."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,10 +9,11 @@ from pathlib import Path
 from pydicom.uid import RTStructureSetStorage
 
 from medcss.errors import DataError
-from medcss.io.case import Case
+from medcss.io.case import Annotation, Case
 from medcss.io.dicom.drawings import Drawing, DrawnLabels, outlines, read_drawings
 from medcss.io.dicom.export import closest, files_at, is_dicom, stated_class
 from medcss.io.dicom.frames import open_dataset, raw
+from medcss.io.dicom.provenance import SUFFIX
 from medcss.io.dicom.series import DicomScan
 from medcss.io.guards import notice, reading, without_notices
 from medcss.io.names import listed
@@ -64,6 +66,23 @@ def _mention_version(labels: DrawnLabels, best: DrawnLabels, asked: Sequence[str
     why = "approved" if best.drawing.provenance.approved and not labels.drawing.provenance.approved else "newer"
     but = f", but for {listed(asked)}" if asked else f"; only it has {listed(lost)}" if lost else ""
     notice(f"{labels.path}: left out for the {why} structure set {best.path.name}{but}")
+
+
+def as_results(annotations: Sequence[Annotation]) -> tuple[Annotation, ...]:
+    """Of a file that `predict --append` wrote, only the ROIs that it added last, under their structures' names.
+
+    The others are copies, most likely of the very labels against which it is scored.
+    """
+    appended = {
+        own.path: own
+        for own in annotations
+        if isinstance(own, DrawnLabels) and own.drawing.provenance.is_appended and own.drawing.provenance.is_own_file
+    }
+    results = [own for own in annotations if own.path not in appended]
+    for labels in appended.values():
+        rois = tuple(replace(roi, name=re.sub(rf"{SUFFIX}\d*$", "", roi.name)) for roi in labels.drawing.rois)
+        results.append(replace(labels, drawing=replace(labels.drawing, rois=rois)))
+    return tuple(results)
 
 
 def with_sets_to_extend(root: Path, cases: Sequence[Case]) -> list[Case]:

@@ -91,10 +91,11 @@ def _of_dicom(path: Path, cases: Sequence[Case]) -> Masks:
     from medcss.io.dicom.export import DicomExport, match_labels  # pydicom takes a while to import
     from medcss.io.dicom.pictures import DicomPicture
     from medcss.io.dicom.series import DicomScan
+    from medcss.io.dicom.structure_sets import as_results
 
     export = DicomExport(with_labels=True)
     for file in walk(path):
         export.add(file)
     owners = {case.scan: case for case in cases if isinstance(case.scan, DicomScan | DicomPicture)}
     matched = match_labels(export, list(owners)) if owners else {}
-    return {owners[scan]: tuple(annotations) for scan, annotations in matched.items() if annotations}
+    return {owners[scan]: as_results(annotations) for scan, annotations in matched.items() if annotations}
