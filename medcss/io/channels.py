@@ -48,8 +48,10 @@ def resample_onto(volume: Volume, reference: Volume, where: Path | str) -> np.nd
     covered = _coverage(to_source, reference.shape, volume.shape)
     if not covered and not _coverage(np.linalg.inv(to_source), volume.shape, reference.shape):
         raise DataError(f"{where}: lies elsewhere in the patient than the first channel. Register it to that first.")
-    part = f", of which it covers {covered:.0%}" if covered < 0.99 else ""
-    notice(f"{where}: has {grids}; it is resampled by position onto that grid{part}")
+    if covered < 0.99:
+        notice(f"{where}: has {grids}; it is resampled by position onto that grid, of which it covers {covered:.0%}")
+    else:  # As in most PET/CT, so it is not said of every case.
+        notice("channels on another grid than the first are resampled by position onto that", once=True)
     return np.stack([_interpolate(channel, to_source, reference.shape) for channel in volume.array])
 
 

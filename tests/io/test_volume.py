@@ -124,6 +124,15 @@ def test_a_channel_on_another_grid_is_interpolated_by_position(image, tmp_path, 
     assert (read.channel_names, "resampled by position" in caplog.text) == (("CT", "PT"), True)
 
 
+def test_channels_that_cover_the_first_are_mentioned_once_in_a_data_set(image, tmp_path, caplog):
+    for n in range(2):
+        save(tmp_path / f"pet{n}.nii", np.ones((9, 9, 9), np.float32), image.affine @ np.diag([9, 9, 9, 1]))
+    cases = [{"image": ["scans/c0.nii.gz", f"pet{n}.nii"], "label": "masks/c0.nii.gz"} for n in range(2)]
+    for case in read_dataset(write_datalist(tmp_path, modality={"0": "CT", "1": "PET"}, training=cases)).cases:
+        case.load_image()
+    assert caplog.text.count("resampled by position") == 1
+
+
 def test_a_channel_in_another_axis_order_is_exact_and_one_elsewhere_is_refused(image, tmp_path, caplog):
     array, affine = reorder(image.array[0], image.affine, (2, 0, 1), (-1, 1, -1))
     assert (np.array_equal(*two_channels(tmp_path, array, affine).array), caplog.messages) == (True, [])
