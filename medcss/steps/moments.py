@@ -1,7 +1,7 @@
 """Steps that train nothing: sums over the frozen encoder's features, from which a classifier is solved."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -63,9 +63,13 @@ def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     # Sorted, so that not even rounding depends on the order of the steps.
     steps = sorted((step for step in steps if step.record.patients), key=lambda step: step.record.id)
     pools: dict[tuple[Preprocessing, str], list[int]] = {}
+    views: dict[str, set[Preprocessing]] = {}
+    for step in steps:
+        for name in step.record.drawn:
+            views.setdefault(name, set()).add(step.record.plan.view)
     for number, step in enumerate(steps):
         for name in step.record.drawn:
-            pools.setdefault((step.record.plan.view, name), []).append(number)
+            pools.setdefault((_with_channel_names(step.record.plan.view, views[name]), name), []).append(number)
     groups: dict[tuple[int, ...], dict[str, float]] = {}
     for (_, name), numbers in pools.items():
         records = [steps[number].record for number in numbers]
@@ -78,9 +82,20 @@ def load(models: ModelCache, steps: Sequence[Step]) -> list[EnsembleMember]:
     ]
 
 
+def _with_channel_names(view: Preprocessing, others: Iterable[Preprocessing]) -> Preprocessing:
+    """Unnamed channels go by number, so they take the names of the views that are alike, if those all agree."""
+    named = {own for own in others if own.channel_names and own.model_copy(update={"channel_names": ()}) == view}
+    return named.pop() if len(named) == 1 else view
+
+
 def _solve(models: ModelCache, steps: Sequence[Step], weights: Sequence[tuple[str, float]]) -> list[EnsembleMember]:
     models.require_encoder(steps)
-    view, statistics, frozen = steps[0].record.plan.view, [step.statistics() for step in steps], models.frozen
+    views = [step.record.plan.view for step in steps]
+    view, statistics, frozen = (
+        _with_channel_names(views[0], views),
+        [step.statistics() for step in steps],
+        models.frozen,
+    )
     groups = []
     for together in _solved_together(statistics, [name for name, _ in weights]):
         parts = [m.only(together) for part in statistics for m in part.moments if together[0] in m.structures]

@@ -4,6 +4,7 @@ import operator
 from functools import reduce
 
 import numpy as np
+import pytest
 from scipy import ndimage
 
 from medcss import Site
@@ -14,10 +15,14 @@ from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.phantom import patient
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.plan import Plan, Preprocessing
+from medcss.steps import moments
+from medcss.steps.models import ModelCache
+from medcss.steps.step import FittedStep
 from medcss.training import points
 from medcss.training.moments import case_moments
 from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap
 from tests.io.phantom import save
+from tests.privacy.synthetic import step as synthetic_step
 
 
 def test_a_bundle_is_a_segmenter_without_weights(medcss, site, cohorts, tmp_path):
@@ -50,6 +55,25 @@ def test_merged_moments_equal_pooled_moments(cohorts, tmp_path):
     np.testing.assert_allclose(prototype.sums, whole.prototypes["left_kidney"].sums, rtol=1e-6)
     assert_same_masks(masks_of(merged), masks_of(pooled))
     assert merged.status().structures == {"left_kidney": 1}
+
+
+@pytest.mark.parametrize(
+    ("orders", "pools"),
+    [
+        ([(), ("T1", "T2")], [[0, 1]]),
+        ([("T2", "T1"), ("T1", "T2")], [[0], [1]]),
+        ([(), ("T2", "T1"), ("T1", "T2")], [[0], [1], [2]]),
+    ],
+)
+def test_unnamed_channels_merge_with_named_ones_if_there_is_one_order(monkeypatch, orders, pools):
+    def with_names(number, names):
+        record, statistics, _ = synthetic_step("liver", method="moments", seed=number)
+        view = record.plan.view.model_copy(update={"channels": 2, "channel_names": names})
+        changes = {"plan": record.plan.model_copy(update={"view": view}), "id": f"{number:032}"}
+        return FittedStep(record.model_copy(update=changes), statistics, {})
+
+    monkeypatch.setattr(moments, "_solve", lambda models, steps, weights: [[step.record.seed for step in steps]])
+    assert moments.load(ModelCache(load_config()), [with_names(*given) for given in enumerate(orders)]) == pools
 
 
 def test_new_patients_improve_a_known_structure(cohorts, tmp_path):
