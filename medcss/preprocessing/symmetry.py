@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from medcss.io.names import SIDES, words_of
+from medcss.io.names import side_and_words
 from medcss.preprocessing.fingerprint import Fingerprint, has_fixed_place, shapes_of
 
 TWIN_WITHIN = 0.35
@@ -42,7 +42,8 @@ def mirror_partners(fingerprints: Sequence[Fingerprint], names: Sequence[str]) -
 
 
 def _has_side(name: str) -> bool:
-    return any(word in SIDES for word in words_of(name))
+    sides, _ = side_and_words(name)
+    return bool(sides)
 
 
 def _on_either_side(fingerprints: Sequence[Fingerprint], name: str) -> bool:
