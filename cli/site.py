@@ -150,14 +150,12 @@ def remove(
     as_json: AsJson = False,
 ) -> None:
     """Erase a step and all that derives from it, or remove a structure."""
-    from medcss.site.removal import plan_removal
 
-    opened = medcss.Site.open(site)
-    with opened.store.writing():  # so that what is erased is what the question named
-        also = plan_removal(opened.store, step, structure).also
+    def ask(also: str) -> None:
         if also or sys.stdin.isatty():  # a script needs no consent for what it names itself
             confirm(f"Erase {structure or f'step {step}'}{also and ', and ' + also} for good?", yes=yes)
-        removal = opened.remove(step, structure=structure, cascade=True)
+
+    removal = medcss.Site.open(site).remove(step, structure=structure, confirm=ask)
     if as_json:
         print_json(removal)
         return

@@ -1,5 +1,6 @@
 """Erasure of a step and of all that derives from it, and removal of a structure."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from medcss.errors import ConfigError, SiteError
@@ -31,17 +32,21 @@ class PlannedRemoval:
     files: dict[str, bytes]
 
 
-def remove(store: Store, step: int | None = None, structure: str | None = None, *, cascade: bool = False) -> Removal:
-    with store.writing():
-        planned = plan_removal(store, step, structure)
-        if planned.also and not cascade:
+def remove(
+    store: Store, step: int | None, structure: str | None, *, cascade: bool, confirm: Callable[[str], None] | None
+) -> Removal:
+    with store.writing():  # also while `confirm` asks, so that what is erased is what the question named
+        planned = _plan(store, step, structure)
+        if confirm:
+            confirm(planned.also)
+        elif planned.also and not cascade:
             raise SiteError(f"{store.path}: that also erases {planned.also}. Pass cascade=True to agree.")
         (store.path / CHECKPOINT).unlink(missing_ok=True)  # An unfinished step may derive from these.
         store.commit(planned.index, planned.files)
     return planned.removal
 
 
-def plan_removal(store: Store, step: int | None, structure: str | None) -> PlannedRemoval:
+def _plan(store: Store, step: int | None, structure: str | None) -> PlannedRemoval:
     """What removing a step or a structure would do. It changes nothing."""
     if (step is None) == (structure is None):
         raise ConfigError("remove takes either --step N or --structure NAME. Give one of them.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from threading import Event
@@ -284,7 +284,14 @@ class Site:
         rename_structure(self._current(), old, new)
         return self.status()
 
-    def remove(self, step: int | None = None, *, structure: str | None = None, cascade: bool = False) -> Removal:
+    def remove(
+        self,
+        step: int | None = None,
+        *,
+        structure: str | None = None,
+        cascade: bool = False,
+        confirm: Callable[[str], None] | None = None,
+    ) -> Removal:
         """Erase a step, or take a structure out of all steps.
 
         Args:
@@ -292,6 +299,7 @@ class Site:
             structure: Its name. Steps that have no other structure are erased.
             cascade: Agrees to erasing what was trained on from those steps: later decoders or, with `star` and
                 `pmcd`, later steps.
+            confirm: In place of `cascade`. It gets what else would be erased, in words or empty, and raises to refuse.
 
         Raises:
             SiteError: There is no such step, or more would be erased than `cascade` agrees to.
@@ -299,7 +307,7 @@ class Site:
         from medcss.site.removal import remove
 
         self._predictor = None  # It may hold what is erased.
-        return remove(self._current(), step, structure, cascade=cascade)
+        return remove(self._current(), step, structure, cascade=cascade, confirm=confirm)
 
     def export(
         self,
