@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -63,7 +64,7 @@ class PreprocessedCase:
         image = channels_for(view, image)
         axes = Axes.of(image, view.slice_axis)
         bodies = [find_body(axes.apply(c), hounsfield=n in view.hounsfield) for n, c in enumerate(image.array)]
-        tissue = np.logical_or.reduce(bodies)
+        tissue = reduce(np.logical_or, bodies)
         margins = tuple(math.ceil(MARGIN_PIXELS * view.pixel_mm / image.spacing[a]) for a in axes.order)
         crop = grow(bounding_box(tissue), margins, tissue.shape)
         grid = Grid.of(image, axes, crop, view)

@@ -1,7 +1,9 @@
 """The way from a scan's own grid to a step's, and exactly back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -16,6 +18,10 @@ KEEP_SLICES_WITHIN = 1.6
 KEEP_PIXELS_WITHIN = 1.25
 """An axis whose spacing is within this factor of the view's is left alone: training covers such scales, and
 interpolation would only blur a small structure."""
+SLAB_VOXELS = 1 << 20
+"""Slices are shrunk so many voxels at a time, which stay in the processor's cache."""
+BAND = 32
+"""So many new indices along an axis are computed together, from the few old ones that they need."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +33,10 @@ class CroppedArray:
 
     def permuted(self, axes: Sequence[int]) -> Self:
         return type(self)(tuple(self.box[axis] for axis in axes), self.values.permute(*axes))
+
+    def cropped(self, box: Box) -> Self:
+        shared = intersect(self.box, box)
+        return type(self)(shared, self.values[relative(shared, self.box)])
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,18 @@ class Grid:
         flipped = self.axes.flip_box(box, self.source_shape)
         box = tuple(flipped[axis] for axis in self.axes.order)
         shared = intersect(box, self.crop)
-        values = torch.from_numpy(self.axes.apply(array)[relative(shared, box)].astype(np.float32, order="C"))
-        patch = CroppedArray(relative(shared, self.crop), values if floor is None else values.clamp_min_(floor))
-        return resample(patch, sizes(self.crop), self.shape)
+        source, box, old = self.axes.apply(array)[relative(shared, box)], relative(shared, self.crop), sizes(self.crop)
+
+        def as_floats(part: np.ndarray) -> CroppedArray:
+            values = torch.from_numpy(part.astype(np.float32, order="C"))
+            return CroppedArray(box, values if floor is None else values.clamp_min_(floor))
+
+        if source.size <= SLAB_VOXELS or math.prod(self.shape[1:]) >= math.prod(old[1:]):
+            return resample(as_floats(source), old, self.shape)
+        halfway, parts = (old[0], *self.shape[1:]), np.array_split(source, math.ceil(source.size / SLAB_VOXELS))
+        slabs = [resample(as_floats(part), old, halfway) for part in parts]
+        values = torch.from_numpy(np.concatenate([slab.values.numpy() for slab in slabs]))
+        return resample(CroppedArray(slabs[0].box, values), halfway, self.shape)
 
     def forward_slices(self, axis: int, chosen: np.ndarray) -> CroppedArray:
         """The share of each voxel that lies in the `chosen` slices across one axis of the scan."""
@@ -113,12 +132,31 @@ def resample(patch: CroppedArray, old: tuple[int, ...], new: tuple[int, ...]) ->
     box, values = list(patch.box), patch.values
     for axis in sorted(range(3), key=lambda a: new[a] / old[a]):
         if old[axis] != new[axis]:
-            weights = _triangle_weights(old[axis], new[axis])[:, box[axis]]
-            box[axis] = bounding_box(weights.any(dim=1).numpy())[0]
-            values = (values.movedim(axis, -1) @ weights[box[axis]].T).movedim(-1, axis)
+            box[axis], bands = _bands(old[axis], new[axis], box[axis].start, box[axis].stop)
+            values = torch.cat([_multiply_along(axis, weights, values, band) for band, weights in bands], axis)
     return CroppedArray(tuple(box), values)
 
 
+@lru_cache(maxsize=16)
+def _bands(old: int, new: int, start: int, stop: int) -> tuple[slice, list[tuple[slice, torch.Tensor]]]:
+    """The new indices that the old ones from `start` to `stop` reach, and their weights without most of the zeros."""
+    weights = _triangle_weights(old, new)[:, start:stop]
+    [reached] = bounding_box(weights.any(1).numpy())
+    blocks = weights[reached].split(BAND)
+    bands = [bounding_box(block.any(0).numpy())[0] for block in blocks]
+    return reached, [(band, block[:, band].contiguous()) for band, block in zip(bands, blocks, strict=True)]
+
+
+def _multiply_along(axis: int, weights: torch.Tensor, values: torch.Tensor, band: slice) -> torch.Tensor:
+    """No axis is moved, since that copy takes longer than the product."""
+    if axis == 0:
+        return (weights @ values[band].flatten(1)).unflatten(1, values.shape[1:])
+    if axis == 1:
+        return torch.bmm(weights.expand(len(values), -1, -1), values[:, band])
+    return (values.flatten(0, 1)[:, band] @ weights.T).view(*values.shape[:2], len(weights))
+
+
+@lru_cache(maxsize=16)
 def _triangle_weights(old: int, new: int) -> torch.Tensor:
     step = old / new
     distance = ((torch.arange(new)[:, None] + 0.5) * step - 0.5 - torch.arange(old)).abs()
