@@ -14,7 +14,7 @@ from medcss.io.volume import Labels, Mask, SkippedSlices
 from medcss.memory.moments import RIDGE, Moments
 from medcss.memory.prototype import NORM_CLIP, Prototype
 from medcss.models.device import Hardware
-from medcss.models.random_features import SCALES, RandomFeatures, gram
+from medcss.models.random_features import GRAM_ROWS, SCALES, RandomFeatures, gram
 from medcss.models.resizing import Bilinear
 from medcss.privacy.leakage import auc, leakage, prototype_auc
 from medcss.training.optimisers import KERNEL_RATE, Muon, orthogonalise
@@ -59,8 +59,9 @@ def test_the_closed_form_is_calibrated_ridge_regression():
 @pytest.mark.parametrize("vnni", sorted({False, torch.cpu._is_vnni_supported()}))
 def test_the_product_of_bytes_is_exact(monkeypatch, vnni):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
-    levels = torch.randint(0, 128, (1001, 70), generator=torch.Generator().manual_seed(0))
-    assert torch.equal(gram(levels.bfloat16()).long(), levels.T @ levels)
+    levels = torch.randint(0, 128, (1001, GRAM_ROWS + 70), generator=torch.Generator().manual_seed(0))
+    products = (levels.T.double() @ levels.double()).numpy()
+    np.testing.assert_array_equal(gram(levels.bfloat16()), products[np.triu_indices_from(products)])
 
 
 @given(seeds)

@@ -1,6 +1,6 @@
 """φ, the fixed features on which the closed form is solved.
 
-Sums of φφᵀ from any site and any year must add, so every constant here belongs to the bundle format.
+Sums of φφᵀ from any site and any year must add, so every constant of φ belongs to the bundle format.
 """
 
 import math
@@ -26,6 +26,11 @@ GROUP_SHARE = 0.25
 STAGE_GAIN = 2.0
 INTENSITY_GAIN = 0.75
 POSITION_GAIN = 4.5
+
+ROWS_IN_CACHE = 1024
+"""φ of so many samples stays in the processor's cache."""
+GRAM_ROWS = 320
+"""G is computed so many rows at a time, from the diagonal on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,21 +119,29 @@ def _box_mean(maps: torch.Tensor, side: int) -> torch.Tensor:
     return sums[:, :-1] / sums[:, -1:]
 
 
-def gram(levels: torch.Tensor) -> torch.Tensor:
-    """levelsᵀ·levels for whole numbers from 0 to 127. Byte arithmetic is nine times as fast, where a CPU has it."""
-    if levels.device.type == "cpu" and torch.cpu._is_vnni_supported():
-        levels = levels.to(torch.int8)
-        return torch._int_mm(levels.T, levels)
-    levels = levels.float()
-    if levels.device.type == "cpu":
-        return torch.from_numpy((array := levels.numpy()).T @ array)  # NumPy computes only one triangle.
-    return levels.T @ levels
+def gram(levels: torch.Tensor) -> np.ndarray:
+    """The upper triangle of levelsᵀ·levels, row by row, for whole numbers from 0 to 127.
+
+    Byte arithmetic is nine times as fast, where a CPU has it.
+    """
+    in_bytes = levels.device.type == "cpu" and torch.cpu._is_vnni_supported()
+    levels, multiply = (levels.to(torch.int8), torch._int_mm) if in_bytes else (levels.float(), torch.mm)
+    rows = []
+    for start in range(0, levels.shape[1], GRAM_ROWS):
+        block = multiply(levels[:, start : start + GRAM_ROWS].T, levels[:, start:]).cpu().numpy()
+        rows += [row[number:] for number, row in enumerate(block)]
+    return np.concatenate(rows, dtype=np.float64)
 
 
 def moments_of(names: Sequence[str], levels: torch.Tensor, targets: torch.Tensor) -> Moments:
     """G, in float64, and Q of samples with these (sample, unit) levels and (sample, column) targets."""
-    sums = Moments.of(names, gram(levels).cpu().numpy(), (targets.T @ levels.float()).T.cpu().numpy())
-    return Moments(sums.structures, sums.gram.astype(np.float64) / LEVELS**2, sums.targets / LEVELS)
+    sums = targets.new_zeros(targets.shape[1], levels.shape[1])
+    for phi, y in zip(levels.split(ROWS_IN_CACHE), targets.split(ROWS_IN_CACHE), strict=True):
+        present = y.any(0)  # Of many structures, neighbouring samples lie in few.
+        sums[present] += y[:, present].T @ phi.float()
+    products = gram(levels)
+    products /= LEVELS**2
+    return Moments(tuple(names), products, sums.T.cpu().numpy() / LEVELS)
 
 
 def solution(moments: Moments, device: torch.device, ridge: float = RIDGE) -> torch.Tensor:

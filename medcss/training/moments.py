@@ -10,7 +10,7 @@ from medcss.inference.windows import chunks, narrowed, window_of
 from medcss.io.boxes import sizes
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
-from medcss.models.random_features import LEVELS, SIZE, moments_of, on_cells
+from medcss.models.random_features import LEVELS, ROWS_IN_CACHE, SIZE, moments_of, on_cells
 from medcss.preprocessing.case import LEAST_KNOWN, PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Plan
@@ -22,7 +22,7 @@ ROWS_AT_ONCE = 16384
 PROBES = 64
 
 Rows = tuple[torch.Tensor, torch.Tensor]
-"""LEVELS·φ and y, for some samples."""
+"""LEVELS·φ in bytes, and y, for some samples."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +59,11 @@ def _samples(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: F
         origin, shape = np.array([0, window[0].start, window[1].start]), np.array([len(slices), *sizes(window)])
         shape[1:] //= cell
         cells = np.column_stack([np.searchsorted(slices, here[:, 0]), (here - origin)[:, 1:] // cell])
-        corners = np.column_stack([here[:, 0], cell * cells[:, 1:] + origin[1:]])
-        # The structures share their samples, so a slice that any of them was drawn on counts for all.
-        undrawn = np.min([_cell_means(case.skipped.get(name), corners, cell) for name in names], axis=0)
-        unknown = np.maximum(undrawn, _cell_means(case.ignored, corners, cell))
-        if not (valid := ((cells >= 0) & (cells < shape)).all(1) & (unknown < 1 - LEAST_KNOWN)).any():
+        cells, counts = _distinct(cells, shape)
+        corners = np.column_stack([np.take(slices, cells[:, 0]), cell * cells[:, 1:] + origin[1:]])
+        if not (known := _is_known(case, names, corners, cell)).any():
             continue
-        cells, y = cells[valid], np.column_stack([_cell_means(target, corners[valid], cell) for target in targets])
+        cells, counts, y = cells[known], counts[known], _cell_means(targets, corners[known], cell)
         images = case.inputs(slices, window)
         # For lesions, each slice is mirrored at random. Otherwise the sums would learn their few places.
         for number, image in enumerate(images.numpy()):
@@ -75,17 +73,36 @@ def _samples(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: F
                 cells[own, axis] = shape[axis] - 1 - cells[own, axis]
         images = images.to(device)
         maps = features.maps(on_cells(images, view), frozen.encode(images, view))
-        yield features.at(maps, torch.from_numpy(cells).to(device)), torch.from_numpy(y).to(device)
+        parts = (torch.from_numpy(array).to(device).split(ROWS_IN_CACHE) for array in (cells, y, counts))
+        for places, labels, times in zip(*parts, strict=True):
+            drawn = torch.repeat_interleave(times)
+            yield features.at(maps, places).to(torch.int8).index_select(0, drawn), labels.index_select(0, drawn)
 
 
-def _cell_means(array: CroppedArray | None, corners: np.ndarray, side: int) -> np.ndarray:
-    """Over the squares of pixels whose first corners are the (cell, 3) indices."""
-    sums = np.zeros(len(corners), np.float32)
-    if array is not None and array.values.numel():
-        for row, column in np.ndindex(side, side):
-            local = corners + np.subtract([0, row, column], [edge.start for edge in array.box])
+def _distinct(cells: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the (cell, 3) indices that lie within the shape, in order, and how often each was drawn."""
+    inside = cells[((cells >= 0) & (cells < shape)).all(1)]
+    flat, counts = np.unique(np.ravel_multi_index(tuple(inside.T), tuple(shape)), return_counts=True)
+    return np.column_stack(np.unravel_index(flat, tuple(shape))), counts
+
+
+def _is_known(case: PreprocessedCase, names: Sequence[str], corners: np.ndarray, side: int) -> np.ndarray:
+    """The structures share their samples, so a slice that any of them was drawn on counts for all."""
+    undrawn = _cell_means([case.skipped.get(name) for name in names], corners, side).min(1)
+    return np.asarray(np.maximum(undrawn, _cell_means([case.ignored], corners, side)[:, 0]) < 1 - LEAST_KNOWN)
+
+
+def _cell_means(arrays: Sequence[CroppedArray | None], corners: np.ndarray, side: int) -> np.ndarray:
+    """(cell, array): over the squares of pixels whose first corners are the (cell, 3) indices, sorted by slice."""
+    sums, slices = np.zeros((len(corners), len(arrays)), np.float32), corners[:, 0].copy()
+    for number, array in enumerate(arrays):
+        if array is None:
+            continue
+        first, last = slices.searchsorted([array.box[0].start, array.box[0].stop])
+        for row, column in np.ndindex(side, side) if first < last else ():
+            local = corners[first:last] + np.subtract([0, row, column], [edge.start for edge in array.box])
             inside = ((local >= 0) & (local < array.values.shape)).all(1)
-            sums[inside] += array.values.numpy()[*local[inside].T]
+            sums[first:last, number][inside] += array.values.numpy()[*local[inside].T]
     return sums / side**2
 
 
