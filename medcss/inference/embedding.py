@@ -55,12 +55,12 @@ class MaskEmbedder:
         return Prototype.of(features.numpy()).as_one_patient()
 
 
-def is_alike(found: Prototype, cohorts: Sequence[Prototype]) -> bool:
+def is_alike(found: Prototype, cohorts: Sequence[Prototype], slack: float = 1.0) -> bool:
     """To all cohorts together, or to any one, which may be a single corrected scan that is unlike the rest."""
     pooled = reduce(operator.add, cohorts)
     together, *each = (float(((found.mean - stored.mean) ** 2).sum()) for stored in (pooled, *cohorts))
     tolerance = max(TOLERANCE * pooled.patient_variance, LEAST_TOLERANCE * (1 + 1 / pooled.count))
-    return together <= tolerance or min(each) <= LEAST_TOLERANCE
+    return together <= slack * tolerance or min(each) <= slack * LEAST_TOLERANCE
 
 
 def _quantiles(mass: torch.Tensor, count: int) -> torch.Tensor:

@@ -18,6 +18,9 @@ from medcss.preprocessing.grid import CroppedArray, Grid
 from medcss.preprocessing.intensity import mismatch
 from medcss.preprocessing.plan import Preprocessing
 
+ROUGH_SLACK = 1.25
+"""A search's rough mask may lie this many times as far from a prototype as a finished one, and still be refined."""
+
 
 @dataclass(frozen=True, eq=False)
 class CasePrediction:
@@ -111,7 +114,9 @@ class Ensemble:
                 partial(embedder, view.modality, view.channel_names, view.channels),
             )
             for inferer, sharing in by_inferer.items():
-                for member, found in zip(sharing, inferer(case, [member.model for member in sharing]), strict=True):
+                by_model = {member.model: member for member in sharing}
+                screen = partial(_looks_familiar, by_model, case.grid, embed)
+                for member, found in zip(sharing, inferer(case, list(by_model), screen), strict=True):
                     votes[member.model] = reject_out_of_distribution(found, member.structures, case.grid, embed)
         return votes
 
@@ -121,6 +126,7 @@ def reject_out_of_distribution(
     structures: Mapping[str, KnownStructure],
     grid: Grid,
     embedder: Callable[[], MaskEmbedder],
+    slack: float = 1.0,
 ) -> Votes:
     """For each structure that was seen, the first candidate whose embedding is near its prototype."""
     votes: Votes = {}
@@ -132,13 +138,27 @@ def reject_out_of_distribution(
             probability = grid.inverse(candidate.probability)
             mask = StructurePrediction.of(probability, grid.source_shape).mask
             if not known.prototypes or (
-                (embedding := embedder().embed(mask)) and is_alike(embedding, known.prototypes)
+                (embedding := embedder().embed(mask)) and is_alike(embedding, known.prototypes, slack)
             ):
                 dropped = filter(None, (*candidate.dropped, found[name].passed_over))
                 votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in dropped))
                 break
             votes[name] = None
     return votes
+
+
+def _looks_familiar(
+    members: Mapping[Hashable, EnsembleMember],
+    grid: Grid,
+    embedder: Callable[[], MaskEmbedder],
+    model: Hashable,
+    name: str,
+    rough: Probabilities,
+) -> bool | None:
+    """With its first three arguments bound, it is a `Screen`."""
+    known = members[model].structures.get(name) or members[model].left_out.get(name)
+    votes = reject_out_of_distribution({name: rough}, {name: known}, grid, embedder, ROUGH_SLACK) if known else {}
+    return votes[name] is not None if votes else None
 
 
 def _models_of(members: Sequence[EnsembleMember]) -> dict[str, tuple[Hashable, ...]]:

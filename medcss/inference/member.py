@@ -1,7 +1,7 @@
 """A member of the ensemble: one model, how it is run on a case, and what it knows of each structure."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from medcss.memory.prototype import Prototype
@@ -19,9 +19,18 @@ class Probabilities(Protocol):
         """One structure's probabilities on the preprocessed grid, made on demand so that few are held at once."""
 
 
+Screen = Callable[[Any, str, Probabilities], bool | None]
+"""Whether a model's rough probabilities for a structure look like that structure. None if they show nothing."""
+
+
 class Inferer(Protocol):
-    def __call__(self, case: PreprocessedCase, models: Sequence[Any]) -> Sequence[Mapping[str, Probabilities]]:
-        """Each model's probabilities for each of its structures. It may share work between the models."""
+    def __call__(
+        self, case: PreprocessedCase, models: Sequence[Any], screen: Screen | None = None
+    ) -> Sequence[Mapping[str, Probabilities]]:
+        """Each model's probabilities for each of its structures.
+
+        It may share work between the models, and ask `screen` whether a closer look is worth its time.
+        """
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ class EnsembleMember:
     model: Hashable
     """Members may share one, and know other structures of it."""
     structures: Mapping[str, KnownStructure]
+    left_out: Mapping[str, KnownStructure] = field(default_factory=dict)
+    """Those that it is not asked for. They are screened too, so that no mask depends on what is asked for."""
 
     def only(self, names: Collection[str]) -> "EnsembleMember":
-        return replace(self, structures={name: known for name, known in self.structures.items() if name in names})
+        kept = {name: known for name, known in self.structures.items() if name in names}
+        others = {name: known for name, known in self.structures.items() if name not in names}
+        return replace(self, structures=kept, left_out={**self.left_out, **others})

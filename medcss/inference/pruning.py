@@ -1,10 +1,14 @@
 """Which of a search's candidates deserve a close look, if the structure is an organ of one piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 from scipy import ndimage
 
+from medcss.inference.postprocessing import FAR_MM, STRAY
+from medcss.io.boxes import bounding_box, grow, shifted
+from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
 
 BLOCK = 8
@@ -15,17 +19,30 @@ MOST_CLUSTERS = 4
 
 
 def main_clusters(
-    pieces: Sequence[CroppedArray], shape: Sequence[int], stride: int, least: float
-) -> Iterator[np.ndarray]:
-    """For each piece, the (3, voxel) indices of its probabilities above `least` that lie in a main cluster."""
-    mass = np.zeros((shape[0], shape[1] // BLOCK + 1, shape[2] // BLOCK + 1), np.float32)
-    voxels, blocks = [], []
-    for piece in pieces:
-        values = piece.values.numpy()
-        voxels.append(np.array(np.nonzero(values > least)) + np.array([[side.start] for side in piece.box]))
-        blocks.append(tuple(voxels[-1] // [[1], [BLOCK], [BLOCK]]))
-        np.add.at(mass, blocks[-1], values[values > least].astype(np.float32) ** 2)
+    pieces: Sequence[CroppedArray], case: PreprocessedCase, stride: int, least: float, *, located: bool = False
+) -> list[CroppedArray]:
+    """The pieces, with only those probabilities above `least` that lie in a main cluster.
+
+    If the organ is `located`, what would be a stray counts only near the largest cluster, to which the slices between
+    the searched ones may join it. Otherwise the largest may prove to be something else.
+    """
+    mass = np.zeros((case.shape[0], case.shape[1] // BLOCK + 1, case.shape[2] // BLOCK + 1), np.float32)
+    above, blocks = [piece.values.numpy() > least for piece in pieces], []
+    for piece, own in zip(pieces, above, strict=True):
+        voxels = np.argwhere(own) + [side.start for side in piece.box]
+        blocks.append(tuple((voxels // (1, BLOCK, BLOCK)).T))
+        np.add.at(mass, blocks[-1], piece.values.numpy()[own].astype(np.float32) ** 2)
     clusters, _ = ndimage.label(ndimage.maximum_filter1d(mass > 0, stride, axis=0), np.ones((3, 3, 3)))
     totals = np.bincount(clusters.ravel(), mass.ravel())
     kept = totals >= max(LEAST_SHARE * totals.max(), np.sort(totals)[::-1][:MOST_CLUSTERS][-1])
-    return (own[:, kept[clusters[block]]] for own, block in zip(voxels, blocks, strict=True))
+    if located:
+        reach = np.ceil(FAR_MM / np.multiply(case.grid.spacing, (1, BLOCK, BLOCK))).astype(int)
+        near = clusters[grow(bounding_box(clusters == totals.argmax()), tuple(reach), clusters.shape)]
+        kept &= (totals >= STRAY * totals.max()) | np.isin(np.arange(len(totals)), near)
+    remaining = []
+    for piece, own, block in zip(pieces, above, blocks, strict=True):
+        own[own.nonzero()] = kept[clusters[block]]
+        if own.any():
+            box = bounding_box(own)
+            remaining.append(CroppedArray(shifted(box, piece.box), piece.values[box] * torch.from_numpy(own[box])))
+    return remaining

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from medcss.inference.member import Screen
+from medcss.inference.postprocessing import join
 from medcss.inference.pruning import main_clusters
 from medcss.inference.windows import chunks, padded, window_of, windows_around
 from medcss.io.boxes import Box, bounding_box, grow, hull, intersect, relative, shifted, sizes, whole
@@ -21,6 +23,8 @@ FAINT = 0.1
 """A probability below this makes no candidate."""
 DOUBT_SLICES = 2
 """The other planes are predicted this far beyond what the first one found."""
+SCREENED_FROM = 1 << 20
+"""In a scan of so many cells, a close look may take far longer than asking whether the search saw anything familiar."""
 
 Stages = list[torch.Tensor]
 Pieces = dict[str, list[CroppedArray]]
@@ -51,15 +55,8 @@ class PlaneProbabilities:
 
     def probability(self) -> CroppedArray:
         """The mean of the planes. Where two windows of one plane overlap, the surer counts."""
-        total = CroppedArray(
-            box := hull([piece.box for piece in itertools.chain(*self.planes)]), torch.zeros(sizes(box))
-        )
-        for pieces in self.planes:
-            plane = torch.zeros(sizes(box), dtype=torch.float16)
-            for piece in (piece for piece in pieces if piece.values.numel()):
-                plane[relative(piece.box, box)].clamp_min_(piece.values)
-            total.values.add_(plane, alpha=1 / len(self.planes))
-        return total
+        planes = [_maximum(pieces) for pieces in self.planes]
+        return join(planes, [1 / len(planes)] * len(planes))
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,11 @@ class SliceInferer:
     encode: Callable[[torch.Tensor, Preprocessing], Stages]
     hardware: Hardware
 
-    def __call__(self, case: PreprocessedCase, models: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
+    def __call__(
+        self, case: PreprocessedCase, models: Sequence[SlicePredictor], screen: Screen | None = None
+    ) -> list[dict[str, PlaneProbabilities]]:
         search = SliceSearch(case, self.view.zoom, lambda images: self.encode(images, self.view), self.hardware)
-        return search.predict(models)
+        return search.predict(models, screen)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +84,36 @@ class SliceSearch:
     hardware: Hardware
 
     @torch.no_grad()
-    def predict(self, predictors: Sequence[SlicePredictor]) -> list[dict[str, PlaneProbabilities]]:
-        return [self._complete(predictor, candidates) for predictor, candidates in self._search(predictors).items()]
+    def predict(
+        self, predictors: Sequence[SlicePredictor], screen: Screen | None = None
+    ) -> list[dict[str, PlaneProbabilities]]:
+        """Each predictor's probabilities. In a large scan, organs pass the `screen` before they get a close look."""
+        large = math.prod(self.case.shape) * self.zoom**2 / 4 >= SCREENED_FROM
+        return [
+            self._screened(predictor, found, screen)
+            if screen and large and predictor.organs
+            else self._complete(predictor, found)
+            for predictor, found in self._search(predictors).items()
+        ]
+
+    def _screened(self, predictor: SlicePredictor, found: Pieces, screen: Screen) -> dict[str, PlaneProbabilities]:
+        """The strays of a familiar organ get no close look. If all that the search saw is foreign, nothing does."""
+        stride = predictor.stride
+        located = [name for name in found if screen(predictor, name, self._rough(found[name], stride, located=True))]
+        if not located:
+            rough = {name: self._rough(found[name], stride, located=False) for name in found}
+            if {screen(predictor, name, rough[name]) for name in rough} - {None} == {False}:
+                return rough
+        return self._complete(predictor, found, located)
+
+    def _rough(self, pieces: Sequence[CroppedArray], stride: int, *, located: bool) -> PlaneProbabilities:
+        """An organ's main clusters, in which each searched slice stands in for those around it."""
+        slabs = []
+        for piece in main_clusters(pieces, self.case, stride, FAINT, located=located):
+            first = piece.box[0].start - stride // 2
+            box = intersect((slice(first, first + stride), *piece.box[1:]), whole(self.case.shape))
+            slabs.append(CroppedArray(box, piece.values.expand(sizes(box))))
+        return PlaneProbabilities([slabs])
 
     def _search(self, predictors: Sequence[SlicePredictor]) -> dict[SlicePredictor, Pieces]:
         """Slices are batched by the scan alone, so that not even rounding depends on the other predictors."""
@@ -109,18 +136,16 @@ class SliceSearch:
         """A structure that the scan's edge cuts short may be thinner than the stride, so both ends are among them."""
         return {*range(0, self.case.shape[0], stride), self.case.shape[0] - 1}
 
-    def _complete(self, predictor: SlicePredictor, found: Pieces) -> dict[str, PlaneProbabilities]:
+    def _complete(
+        self, predictor: SlicePredictor, found: Pieces, located: Collection[str] = ()
+    ) -> dict[str, PlaneProbabilities]:
         """Predict the gaps beside the candidates, then the other planes: no slice shows how far a structure goes."""
-        gaps = self._around(
-            predictor,
-            self._candidates(predictor, found),
-            predictor.stride - 1,
-            whole_slices=self._searched(predictor.stride),
-        )
+        candidates = self._candidates(predictor, found, located)
+        gaps = self._around(predictor, candidates, predictor.stride - 1, whole_slices=self._searched(predictor.stride))
         planes = [{name: found[name] + gaps[name] for name in found}]
         if predictor.planes == 1 or self.case.shape[0] < FEWEST_SLICES:
             return {name: PlaneProbabilities([pieces]) for name, pieces in planes[0].items()}
-        candidates = self._candidates(predictor, planes[0])
+        candidates = self._candidates(predictor, planes[0], located)
         for plane in range(1, predictor.planes):
             axes, across = plane_axes(plane), replace(self, case=self.case.turned(plane))
             turned = across._around(predictor, candidates.transpose(axes), DOUBT_SLICES, whole_slices=set())
@@ -129,17 +154,20 @@ class SliceSearch:
             name: sum(np.count_nonzero((piece.values > 0.5).numpy() & ~candidates[piece.box]) for piece in pieces)
             for name, pieces in planes[0].items()
         }
+        # Beyond this area the first plane is outvoted, and its specks would only make the boxes large.
+        others = [piece.box for plane in planes[1:] for pieces in plane.values() for piece in pieces]
+        area = grow(hull([bounding_box(candidates), *others]), (1, 1, 1), self.case.shape)
+        planes[0] = {name: _within(area, pieces) for name, pieces in planes[0].items()}
         return {name: PlaneProbabilities([pieces[name] for pieces in planes], int(passed_over[name])) for name in found}
 
-    def _candidates(self, predictor: SlicePredictor, found: Pieces) -> np.ndarray:
+    def _candidates(self, predictor: SlicePredictor, found: Pieces, located: Collection[str]) -> np.ndarray:
+        """The organs that are `located` are surely among their largest clusters."""
         candidates = np.zeros(self.case.shape, bool)
-        for pieces in filter(None, found.values()):
-            if predictor.organs:
-                for voxels in main_clusters(pieces, self.case.shape, predictor.stride, FAINT):
-                    candidates[*voxels] = True
-            else:
-                for piece in pieces:
-                    candidates[piece.box] |= (piece.values > FAINT).numpy()
+        for name, pieces in found.items():
+            if predictor.organs and pieces:
+                pieces = main_clusters(pieces, self.case, predictor.stride, FAINT, located=name in located)
+            for piece in pieces:
+                candidates[piece.box] |= (piece.values > FAINT).numpy()
         return candidates
 
     def _around(self, predictor: SlicePredictor, candidates: np.ndarray, reach: int, whole_slices: set[int]) -> Pieces:
@@ -183,3 +211,15 @@ def _trim(probability: torch.Tensor, index: int, window: Box, case: Preprocessed
     inner = grow(bounding_box((probability > FAINT).numpy()), (1, 1), sizes(window))
     box = intersect(shifted(inner, window), whole(case.shape[1:]))
     return CroppedArray((slice(index, index + 1), *box), probability[None, *relative(box, window)].half())
+
+
+def _within(area: Box, pieces: Sequence[CroppedArray]) -> list[CroppedArray]:
+    return [part for part in (piece.cropped(area) for piece in pieces) if part.values.numel()]
+
+
+def _maximum(pieces: Sequence[CroppedArray]) -> CroppedArray:
+    box = hull([piece.box for piece in pieces])
+    values = torch.zeros(sizes(box), dtype=torch.float16)
+    for piece in (piece for piece in pieces if piece.values.numel()):
+        values[relative(piece.box, box)].clamp_min_(piece.values)
+    return CroppedArray(box, values)

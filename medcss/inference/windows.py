@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import ndimage
 
-from medcss.io.boxes import Box, grow, intersect, sizes
+from medcss.io.boxes import Box, bounding_box, grow, intersect, shifted, sizes
 from medcss.preprocessing.case import MARGIN_PIXELS, PreprocessedCase
 
 CHUNK_CELLS = 1 << 15
@@ -42,10 +42,13 @@ def narrowed(window: Box, points: np.ndarray, cells: int, zoom: int) -> Box:
 
 def windows_around(candidates: np.ndarray, reach: int, margin: int) -> Iterator[tuple[list[int], Box]]:
     """Slices and a window, which together cover all within `reach` slices and `margin` pixels of a candidate."""
+    area = grow(bounding_box(np.asarray(candidates.any(0))), (margin, margin), candidates.shape[1:])
+    candidates = np.ascontiguousarray(candidates[:, *area])
     for start in range(0, len(candidates), SLAB):
         first = max(start - reach, 0)
         if not (shadow := (near := candidates[first : start + SLAB + reach]).any(0)).any():
             continue
         for window in ndimage.find_objects(ndimage.label(ndimage.maximum_filter(shadow, 2 * margin + 1))[0]):
             hits = first + np.flatnonzero(near[:, *window].any((1, 2)))
-            yield [z for z in range(start, min(start + SLAB, len(candidates))) if abs(hits - z).min() <= reach], window
+            slab = range(start, min(start + SLAB, len(candidates)))
+            yield [z for z in slab if abs(hits - z).min() <= reach], shifted(window, area)
