@@ -70,12 +70,14 @@ class PreprocessedCase:
         grid = Grid.of(image, axes, crop, view)
         if math.prod(grid.shape) > MAX_VOXELS:
             raise DataError(f"at {view.pixel_mm} mm the scan would have {grid.shape} voxels. Check its spacing.")
-        nearest = [((np.arange(n) + 0.5) * m / n).astype(int) for n, m in zip(grid.shape, sizes(crop), strict=True)]
-        body = torch.from_numpy(tissue[crop][np.ix_(*nearest)] if grid.shape != sizes(crop) else tissue[crop].copy())
+        body = torch.from_numpy(grid.forward_nearest(tissue[crop]))
         channels = torch.empty(view.channels, *grid.shape, dtype=torch.float16)
         for n, channel in enumerate(image.array):
-            values = grid.forward(whole(image.shape), channel, floor=AIR_HU if n in view.hounsfield else None).values
-            channels[n] = normalise(values, body, hounsfield=n in view.hounsfield)
+            if n in view.hounsfield:  # Its scale is fixed, so the whole scan need never be held in floats.
+                for slab in grid.forward_in_slabs(channel, floor=AIR_HU):
+                    channels[n][slab.box] = normalise(slab.values, body, hounsfield=True)
+            else:
+                channels[n] = normalise(grid.forward(whole(image.shape), channel).values, body, hounsfield=False)
         positions = _positions(body, grid.spacing, view.slice_axis)
         if view.height:
             positions += (_height(body, grid.spacing, view.slice_axis),)
@@ -184,7 +186,7 @@ def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) 
     for along, across in ((right, front), (front, right)):
         shape = [-1 if axis == along else 1 for axis in range(3)]
         mm = (torch.arange(body.shape[along]) * spacing[along]).view(shape)
-        mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=across, keepdims=True)) + 1e-3
+        mass = _mass(body, (across,))
         middle = (mass * mm).sum(along, keepdim=True) / mass.sum(along, keepdim=True)
         positions.append(((mm - middle) / POSITION_MM).half().expand(body.shape))
     return tuple(positions)
@@ -193,6 +195,11 @@ def _positions(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) 
 def _height(body: torch.Tensor, spacing: tuple[float, ...], slice_axis: int) -> torch.Tensor:
     """The offset from the whole body's centroid. It means the same in two scans only if both enclose the body."""
     up = world_axes(slice_axis).index(2)
-    mass = torch.from_numpy(np.count_nonzero(body.numpy(), axis=tuple({0, 1, 2} - {up}), keepdims=True)) + 1e-3
+    mass = _mass(body, tuple({0, 1, 2} - {up}))
     mm = (torch.arange(body.shape[up]) * spacing[up]).view(mass.shape)
     return ((mm - (mass * mm).sum() / mass.sum()) / POSITION_MM).half().expand(body.shape)
+
+
+def _mass(body: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    """The voxels along some axes. It is contiguous, so that not even rounding depends on the file's order of axes."""
+    return torch.from_numpy(np.count_nonzero(body.numpy(), axis=axes, keepdims=True)).contiguous() + 1e-3

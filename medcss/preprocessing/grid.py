@@ -1,7 +1,7 @@
 """The way from a scan's own grid to a step's, and exactly back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -19,7 +19,7 @@ KEEP_PIXELS_WITHIN = 1.25
 """An axis whose spacing is within this factor of the view's is left alone: training covers such scales, and
 interpolation would only blur a small structure."""
 SLAB_VOXELS = 1 << 20
-"""Slices are shrunk so many voxels at a time, which stay in the processor's cache."""
+"""Slices are converted and shrunk so many voxels at a time, which stay in the processor's cache."""
 BAND = 32
 """So many new indices along an axis are computed together, from the few old ones that they need."""
 
@@ -107,6 +107,22 @@ class Grid:
         slabs = [resample(as_floats(part), old, halfway) for part in parts]
         values = torch.from_numpy(np.concatenate([slab.values.numpy() for slab in slabs]))
         return resample(CroppedArray(slabs[0].box, values), halfway, self.shape)
+
+    def forward_in_slabs(self, array: np.ndarray, *, floor: float | None = None) -> Iterator[CroppedArray]:
+        """Bring the whole scan onto this grid: a few slices at a time, unless it is resampled across them."""
+        axis, resampled = self.axes.order[0], self.shape[0] != sizes(self.crop)[0]
+        slabs = 1 if resampled else min(math.ceil(array.size / SLAB_VOXELS), array.shape[axis])
+        for slices in np.array_split(np.arange(array.shape[axis]), slabs):
+            box = list(whole(array.shape))
+            box[axis] = slice(int(slices[0]), int(slices[-1]) + 1)
+            yield self.forward(tuple(box), array[*box], floor=floor)
+
+    def forward_nearest(self, cropped: np.ndarray) -> np.ndarray:
+        """For each voxel of this grid, the nearest of an array that has the crop's axes and shape."""
+        for axis, (old, new) in enumerate(zip(cropped.shape, self.shape, strict=True)):
+            if old != new:
+                cropped = cropped[(slice(None),) * axis + (((np.arange(new) + 0.5) * old / new).astype(int),)]
+        return cropped
 
     def forward_slices(self, axis: int, chosen: np.ndarray) -> CroppedArray:
         """The share of each voxel that lies in the `chosen` slices across one axis of the scan."""
