@@ -1,15 +1,12 @@
 """`predict` on a generated 512 x 512 x 300 CT: beside nnU-Net's predictor, and with more and more steps."""
 
-import secrets
 import shutil
 from pathlib import Path
 
 from common import medcss, parser, print_table
+from copies import repeating_the_first_step
 from peer import Peer, mean_dice, write_scans
 from torso import ORGANS, STEPS, taught_site, write_cohort
-
-from medcss import Site
-from medcss.memory.statistics import Statistics
 
 arguments = parser(__doc__)
 arguments.add_argument("--python", type=Path, help="of the peers' environment; without it, nnU-Net is left out")
@@ -17,18 +14,6 @@ arguments.add_argument("--configuration", default="2d", help="nnU-Net's. 2d is b
 options = arguments.parse_args()
 work = options.work / "torso"
 site, test = taught_site(work), write_cohort(work / "test.json", [0])
-
-
-def repeating_the_first_step(count: int) -> Path:
-    """Each copy has structures of its own, so it costs what another such step would."""
-    shutil.rmtree(folder := work / f"{count}-steps", ignore_errors=True)
-    store, first = Site.create(folder).store, Site.open(site).store.steps[0]
-    for n in range(count):
-        rename = lambda name, n=n: f"{name}_{n}"  # noqa: E731
-        record = first.record.renamed(rename).model_copy(update={"id": secrets.token_hex(16)})
-        store.add_step(record, Statistics(first.statistics().prototypes).renamed(rename), first.weights())
-    return folder
-
 
 shutil.rmtree(work / "masks", ignore_errors=True)
 ours = medcss("predict", site, test, "-o", work / "masks")
@@ -48,7 +33,7 @@ if options.python:
     rows.append((f"nnU-Net {options.configuration}", len(STEPS), len(ORGANS), *cost))
 for count in (1, 10):
     shutil.rmtree(work / "masks")
-    timed = medcss("predict", repeating_the_first_step(count), test, "-o", work / "masks")
+    timed = medcss("predict", repeating_the_first_step(site, count), test, "-o", work / "masks")
     rows.append(("medcss, the first step", count, count * len(STEPS[0]), timed.seconds, timed.peak_gib))
 print_table(
     ("tool", "steps", "structures", "seconds", "peak (GiB)"), ((*r[:3], f"{r[3]:.1f}", f"{r[4]:.1f}") for r in rows)
