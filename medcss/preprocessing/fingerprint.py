@@ -18,6 +18,10 @@ from medcss.preprocessing.interpolation import interpolate_labels
 
 FIXED_WITHIN = 0.25
 """An organ's centroid scatters between patients by less than this share of its length. A glioma's does by half."""
+FREE_FROM = 0.28
+"""Even among three patients, an organ's centroid rarely scatters by more than this share."""
+LESION_VOLUME_SPREAD = 0.6
+"""The deviation of ln(ml) between patients is 0.2 to 0.45 for organs, and 0.8 for gliomas."""
 FEWEST_FOR_VOLUME = 5
 SPECK = 0.02
 """A piece with less than this share of a label is a slip of the pen."""
@@ -149,10 +153,13 @@ def is_single(fingerprints: Sequence[Fingerprint], name: str) -> bool:
 
 
 def has_fixed_place(fingerprints: Sequence[Fingerprint], name: str) -> bool | None:
-    """Whether a structure lies in the same place in every patient, as an organ does. None with too few to tell."""
+    """Whether a structure lies in the same place in every patient, as an organ does. None if these do not tell."""
     shapes = _one_a_patient(fingerprints, name)
     if len(shapes) < 3:
         return None
     scatter_mm = np.sqrt(np.var([shape.offset_mm for shape in shapes], axis=0, ddof=1).sum())
-    understated = 1 + 2 / len(shapes)
-    return bool(understated * scatter_mm < FIXED_WITHIN * np.median([shape.length_mm for shape in shapes]))
+    scatter, understated = scatter_mm / np.median([shape.length_mm for shape in shapes]), 1 + 2 / len(shapes)
+    if understated * scatter < FIXED_WITHIN:
+        return True
+    volume_spread = np.log([shape.volume_ml for shape in shapes]).std(ddof=1)
+    return False if scatter > FREE_FROM or volume_spread > LESION_VOLUME_SPREAD else None

@@ -40,7 +40,7 @@ SCORED_AT = 0.8
 """After this share of the training, the held-out patients are scored, and then they join it."""
 HELD_OUT_WEIGHT = 2.0
 """They are then drawn this many times as often as the others, to catch up."""
-RELABELLED_AT = (0.15, 0.4, 0.65)
+RELABELLED_AT = (0.2, 0.4, 0.6)
 """In self-training, the network labels the unlabelled scans anew after these shares."""
 RELABELLING_SHARE = 0.08
 """Under --minutes, each such round takes at most this share of the time."""
@@ -124,7 +124,8 @@ class Trainer:
             self.mixture.parts["held out"] = self.caches[True], HELD_OUT_WEIGHT * len(self.patients[True])
 
         rounds = RELABELLED_AT if request.unlabelled else ()
-        milestones = [Milestone(at, partial(self._relabel, snapshot, relabelling), relabelling) for at in rounds]
+        relabel = partial(self._relabel, snapshot, relabelling)
+        milestones = [Milestone(at, relabel, relabelling, restarts=True) for at in rounds]
         milestones.append(Milestone(SCORED_AT if self.patients[True] else 1, score, scoring))
         done = checkpoint.iteration * config.training.accumulate if checkpoint else 0
         own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})

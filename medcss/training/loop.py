@@ -35,6 +35,8 @@ class Milestone:
     share: float
     action: Callable[[], None]
     seconds: float = 0.0
+    restarts: bool = False
+    """Whether the learning rate has decayed to nothing by then, and starts anew."""
 
 
 class Clock:
@@ -94,6 +96,7 @@ def train(
     if checkpoint:
         checkpoint.restore(method, optimiser)
     stream, clock = iter(batches), Clock(duration, milestones, before)
+    restarts = [milestone.share for milestone in milestones if milestone.restarts]
     total = torch.zeros((), device=hardware.device)
 
     def update(first_batch: Batch) -> None:
@@ -113,8 +116,9 @@ def train(
                 break
             if checkpoint and ranks.first and checkpoint.due and total.isfinite():
                 checkpoint.save(method, optimiser, iteration, spent)
+            rate = schedule(share_of_cycle(spent, restarts), training.warmup, training.warmup_start)
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
-                group["lr"].fill_(peak * schedule(spent, training.warmup, training.warmup_start))
+                group["lr"].fill_(peak * rate)
             launch(next(stream))
             if (iteration + 1 - first) % CHECK_EVERY == 0:
                 _require_finite(ranks.sum(total))
@@ -131,6 +135,13 @@ def schedule(spent: float, warmup: float, start: float) -> float:
     """A linear rise from the share `start`, under polynomial decay."""
     rise = min(1, start + (1 - start) * spent / warmup) if warmup else 1
     return float(rise * (1 - spent) ** POLY_POWER)
+
+
+def share_of_cycle(spent: float, restarts: Sequence[float]) -> float:
+    """How far `spent` lies between the restart before it and the next."""
+    start = max((share for share in restarts if share <= spent), default=0)
+    end = min((share for share in restarts if share > spent), default=1)
+    return (spent - start) / (end - start)
 
 
 def _require_finite(*tensors: torch.Tensor) -> None:

@@ -14,6 +14,7 @@ from medcss.errors import ConfigError
 from medcss.methods.batch import sent
 from medcss.preprocessing.case import CONTEXT, input_channels
 from medcss.preprocessing.plan import Plan
+from medcss.training.lesions import RandLesionContrast, RandLesionPaste
 
 MAX_DEGREES, LESION_DEGREES = 15.0, 30.0
 MAX_SCALE = 1.25
@@ -125,6 +126,8 @@ def augmentation(plan: Plan, further: Sequence[NamedTransform] = ()) -> Compose:
     relative = [channel for channel in range(view.channels) if channel not in view.hounsfield]
     strength = (LESION_STRENGTH if plan.any_orientation else RELATIVE_STRENGTH) if relative else ABSOLUTE_STRENGTH
     transforms: list[Transform] = [RandWarp(plan.patch, LESION_DEGREES if plan.any_orientation else MAX_DEGREES)]
+    if plan.any_orientation:
+        transforms += [RandLesionPaste(view, len(plan.mirror)), RandLesionContrast(view, len(plan.mirror))]
     if len(relative) > 1:
         transforms.append(RandChannelDropout(relative))
     transforms.append(RandAppearance(input_channels(view), view.channels, strength=strength))
