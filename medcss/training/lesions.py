@@ -35,7 +35,8 @@ class OnLesions(Randomizable, Transform):
 
     def _lesion_and_ring(self, patches: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         lesion = patches[:, self.inputs : self.inputs + self.structures].amax(1, keepdim=True)
-        return lesion, _grown(lesion) - lesion
+        grown = (RING * _feathered(lesion)).clamp_max(1)
+        return lesion, (grown - lesion).clamp_min(0)
 
     def _means(self, patches: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """(patch, channel), in each patch's own slice."""
@@ -54,11 +55,12 @@ class RandLesionPaste(OnLesions):
         unlike = (covered - self._means(patches, ring)).abs().amax(2)
         barred = torch.eye(count, dtype=torch.bool, device=patches.device) | (lesion.amax((1, 2, 3)) < 0.5)
         unlike, donors = unlike.masked_fill(barred, torch.inf).min(1)
-        chosen = sent(self.R.uniform(size=count) < PASTED, patches.device) * (unlike < LIKE_TISSUE)
-        pasted = patches.lerp(patches[donors], opacity[donors] * chosen[:, None, None, None])
+        chosen = sent(np.flatnonzero(self.R.uniform(size=count) < PASTED), patches.device).long()
+        sources, opacity = patches[donors[chosen]], opacity[donors] * (unlike < LIKE_TISSUE)[:, None, None, None]
         positions = slice(self.view.channels * len(CONTEXT), self.inputs)
-        pasted[:, positions] = patches[:, positions]
-        return pasted
+        sources[:, positions] = patches[chosen, positions]
+        patches[chosen] = patches[chosen].lerp_(sources, opacity[chosen])
+        return patches
 
 
 class RandLesionContrast(OnLesions):
@@ -75,10 +77,6 @@ class RandLesionContrast(OnLesions):
         fading = (-sent(np.abs(CONTEXT), patches.device) / FADING_SLICES).exp()
         self._image(patches).addcmul_((shift[:, :, None] * fading)[..., None, None], lesion[:, None])
         return patches
-
-
-def _grown(mask: torch.Tensor) -> torch.Tensor:
-    return functional.max_pool2d(mask, RING, 1, RING // 2)
 
 
 def _feathered(mask: torch.Tensor) -> torch.Tensor:

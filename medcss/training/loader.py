@@ -47,7 +47,7 @@ class BatchLoader:
         ahead = (cutting.result() for _, cutting in read_ahead(draws, self._cut, threads=CUTTERS))
         for seed, windows, annotated in ahead if self.on_gpu else map(self._cut, draws):
             with torch.autocast(self.device.type, enabled=False):  # In bf16, a warp is off by a pixel.
-                patches = self.augment.set_random_state(seed)(windows.to(self.device, non_blocking=True).float())
+                patches = self.augment.set_random_state(seed)(windows.to(self.device, non_blocking=True))
             layers = [self.inputs, len(self.names), 1, self.cohort.sparse * len(self.names)]
             images, targets, ignored, skipped = patches.split(layers, dim=1)
             drawn = sent(annotated, self.device)[:, :, None, None]

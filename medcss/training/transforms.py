@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import monai.transforms
 import numpy as np
@@ -50,7 +51,10 @@ class RandWarp(Randomizable, Transform):
         grid = points @ sent(warp, windows.device)[:, None].mT
         grid += functional.interpolate(sent(bend, windows.device), self.patch, mode="bicubic").movedim(1, -1)
         grid /= sent(np.array(windows.shape[:1:-1]) / 2, windows.device)
-        return functional.grid_sample(windows, grid, padding_mode="border", align_corners=False)
+        # In single precision, a whole batch of windows would not fit in a CPU's cache.
+        parts = (whole.split(count if windows.is_cuda else 1) for whole in (windows, grid))
+        sample = partial(functional.grid_sample, padding_mode="border", align_corners=False)
+        return torch.cat([sample(part.float(), points) for part, points in zip(*parts, strict=True)])
 
 
 class RandAppearance(Randomizable, Transform):
@@ -68,11 +72,13 @@ class RandAppearance(Randomizable, Transform):
         intensities = self.channels * len(CONTEXT)
         image = patches[:, :intensities].unflatten(1, (self.channels, -1))
         shading = functional.interpolate(draw(0.2 * self.strength, self.channels, 3, 3), size, mode="bilinear")
-        image += draw(0.3 * self.strength, self.channels, 1, 1, 1) * torch.sin(2 * image + draw(math.pi, 1, 1, 1, 1))
+        wave = draw(math.pi, 1, 1, 1, 1).add(image, alpha=2).sin_()
+        image.addcmul_(wave, draw(0.3 * self.strength, self.channels, 1, 1, 1))
         image *= (draw(0.15 * self.strength, self.channels, 1, 1, 1) + shading[:, :, None]).exp()
         image += draw(0.15 * self.strength, self.channels, 1, 1, 1) + shading[:, :, None]
         noise = torch.Generator(patches.device).manual_seed(int(self.R.randint(1 << 31)))
-        image += draw(0.08, 1, 1, 1, 1) * torch.randn(image.shape, generator=noise, device=patches.device)
+        # Drawing noise is slow, so the patches share one field of it.
+        image.addcmul_(torch.randn(image.shape[1:], generator=noise, device=patches.device), draw(0.08, 1, 1, 1, 1))
         patches[:, intensities : self.inputs] += draw(0.08, self.inputs - intensities, 1, 1)
         return patches
 
