@@ -73,9 +73,9 @@ def cases_of(*datalists: Path) -> list[dict]:
     ]
 
 
-def write_datalist(file: Path, like: Path, cases: Sequence[dict]) -> Path:
+def write_datalist(file: Path, like: Path, cases: Sequence[dict], **more: object) -> Path:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(json.loads(like.read_text()) | {"training": list(cases)}))
+    file.write_text(json.dumps(json.loads(like.read_text()) | {"training": list(cases)} | more))
     return file
 
 
