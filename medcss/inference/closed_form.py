@@ -1,6 +1,7 @@
 """Predicting slices from the solution of summed moments."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
@@ -12,19 +13,33 @@ from medcss.models.random_features import on_cells, solution
 from medcss.models.resizing import resize
 from medcss.preprocessing.plan import Preprocessing
 
-THRESHOLD = 0.58
-"""A structure's border, as a share of its own mean score."""
+
+@dataclass(frozen=True)
+class Link:
+    """From scores, which are shares of a structure's own mean score, to probabilities."""
+
+    threshold: float
+    sharpness: float
+    """How quickly a probability rises, as a score passes the threshold."""
+
+    def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
+        return (self.sharpness * (scores - self.threshold)).sigmoid()
+
+    def scores(self, probabilities: torch.Tensor) -> torch.Tensor:
+        """The inverse, as far as half precision tells probabilities apart."""
+        return probabilities.logit(eps=2**-12) / self.sharpness + self.threshold
+
+
+BORDER = Link(threshold=0.58, sharpness=10.0)
 SURELY_NEAR = 0.85
 """Below this score for its surroundings, a structure's score is turned down. One linear model cannot ask for the right
 look and the right place at once, but the product of two can."""
 PERHAPS_NEAR = 0.45
-SHARPNESS = 10.0
-"""How quickly a probability rises, as a score passes the threshold."""
 ROWS_AT_ONCE = 1024
 
 
 def closed_form_predictor(
-    groups: Sequence[Moments], view: Preprocessing, frozen: FrozenEncoder, stride: int
+    groups: Sequence[Moments], view: Preprocessing, frozen: FrozenEncoder, stride: int, link: Link = BORDER
 ) -> SlicePredictor:
     """Each group of structures is solved on its own, and all share φ."""
     features, names = frozen.random_features(view), [name for moments in groups for name in moments.structures]
@@ -48,7 +63,7 @@ def closed_form_predictor(
             # φ is costly. A structure's surroundings are at least five cells wide, so every fourth cell meets them.
             fill(4, ~done)
             fill(2, functional.max_pool2d(nearness, 5, 1, 2) > PERHAPS_NEAR)
-            fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2)
-            return (SHARPNESS * (resize(scores.movedim(-1, 1), images.shape[2:]) - THRESHOLD)).sigmoid()
+            fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > BORDER.threshold / 2)
+            return link.probabilities(resize(scores.movedim(-1, 1), images.shape[2:]))
 
     return SlicePredictor(names, predict, stride, context_cells=frozen.encoder.reach_cells)

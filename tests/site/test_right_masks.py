@@ -46,10 +46,12 @@ def swap_sides(listing):
     listing["labels"] |= {"2": "left_kidney", "3": "right_kidney"}
 
 
-def test_one_lesion_a_patient_in_training_does_not_limit_prediction_to_one(tmp_path):
+@pytest.mark.parametrize(("method", "iterations"), [("branch", 60), ("moments", None)])
+def test_one_lesion_a_patient_in_training_does_not_limit_prediction_to_one(tmp_path, method, iterations):
     cases = [with_lesions(seed, (place, 40)) for seed, place in enumerate(PLACES_MM[:4], start=1)]
-    site = new_site(tmp_path / "site", settings="[plan]\nbatch = 6\npatch = 32\n")
-    site.add(write_separate(tmp_path / "data", [(image, {"lesion": ball}) for image, (ball,) in cases]), iterations=60)
+    site = new_site(tmp_path / "site", method, settings="[plan]\nbatch = 6\npatch = 32\n")
+    data = write_separate(tmp_path / "data", [(image, {"lesion": ball}) for image, (ball,) in cases])
+    site.add(data, iterations=iterations)
     image, balls = with_lesions(0, *zip(PLACES_MM[:3], (40, 20, 20), strict=True))
     found = masks_of(site, image)["lesion"]
     assert min(found[ball].mean() for ball in balls) > 0.3
@@ -60,6 +62,12 @@ def test_an_organ_has_a_fixed_place_and_a_lesion_has_none():
     surveys = [survey(image, patient(n)[1] | {"lesion": ball}) for n, (image, (ball,)) in enumerate(cases)]
     assert [has_fixed_place(surveys, name) for name in ("liver", "left_kidney", "lesion")] == [True, True, False]
     assert has_fixed_place(surveys[:2], "liver") is None
+
+
+@pytest.mark.parametrize(("apart_mm", "diameters", "fixed"), [(9, (40, 40, 40), None), (9, (24, 40, 60), False)])
+def test_three_patients_whose_organ_lies_a_little_apart_do_not_make_it_a_lesion(apart_mm, diameters, fixed):
+    cases = [with_lesions(0, ((n * apart_mm, 0, 0), mm)) for n, mm in enumerate(diameters)]
+    assert has_fixed_place([survey(image, {"it": ball}) for image, (ball,) in cases], "it") is fixed
 
 
 @pytest.mark.parametrize(("fixed_place", "dropped"), [(True, (2, 3)), (None, (3,)), (False, ())])
