@@ -20,7 +20,7 @@ class Batch:
     targets: torch.Tensor
     """(B, new class, H, W), from 0 to 1. Classes may overlap."""
     annotated: torch.Tensor
-    """(B, new class, 1, 1): 0 where a case says nothing of a class. With skipped slices, (B, new class, H, W)."""
+    """(B, new class, 1, 1): 0 where a case says nothing of a class. It may vary by pixel: (B, new class, H, W)."""
     valid: torch.Tensor
     """(B, 1, H, W): 0 on ignored pixels."""
 

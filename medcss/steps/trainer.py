@@ -40,12 +40,15 @@ SCORED_AT = 0.8
 """After this share of the training, the held-out patients are scored, and then they join it."""
 HELD_OUT_WEIGHT = 2.0
 """They are then drawn this many times as often as the others, to catch up."""
-RELABELLED_AT = (0.2, 0.4, 0.6)
-"""In self-training, the network labels the unlabelled scans anew after these shares."""
+RELABELLED_AT = (0.16, 0.32, 0.48, 0.64)
+"""In self-training, the network labels the unlabelled scans anew after these shares, and the schedule restarts.
+A network in the middle of a schedule draws worse labels than one at the end of a short one."""
 RELABELLING_SHARE = 0.08
 """Under --minutes, each such round takes at most this share of the time."""
 MOST_UNLABELLED = 1.0
 """Their weight, beside all labelled patients."""
+FEW_PATIENTS = 8
+"""With fewer, a new decoder for organs trains with CutMix."""
 SAFETY = 1.3
 LEAST_TRAINING_SECONDS = 1.0
 CURVE_POINTS = 24
@@ -129,7 +132,9 @@ class Trainer:
         milestones.append(Milestone(SCORED_AT if self.patients[True] else 1, score, scoring))
         done = checkpoint.iteration * config.training.accumulate if checkpoint else 0
         own_share = self.plan.model_copy(update={"batch": max(2, self.plan.batch // self.ranks.size)})
-        batches = self._batches(own_share, stream=1 + self.ranks.rank, start=done)
+        few = sum(map(len, self.patients.values())) < FEW_PATIENTS
+        mixed = few and not (again or config.kind.trains_encoder or self.plan.any_orientation)
+        batches = self._batches(own_share, stream=1 + self.ranks.rank, start=done, mixed=mixed)
         report = partial(request.progress, "Training")
         self.iterations = train(method, batches, duration, report, checkpoint, milestones, self._losses.append)
         if not self.iterations:
@@ -166,7 +171,7 @@ class Trainer:
     def _load(self, case: Case) -> PreprocessedCase:
         return self.cohort.load(case, self.plan.view).on(self.plan.view).only(self.names)
 
-    def _batches(self, plan: Plan, stream: int, start: int = 0) -> Iterator[Batch]:
+    def _batches(self, plan: Plan, stream: int, start: int = 0, *, mixed: bool = False) -> Iterator[Batch]:
         loader = BatchLoader(
             self.mixture,
             self.validator.outputs,
@@ -174,6 +179,7 @@ class Trainer:
             seed=[self.request.seed, stream],
             device=self.hardware.device,
             transforms=self.cohort.config.training.transforms,
+            mixed=mixed,
         )
         return loader.batches(start)
 

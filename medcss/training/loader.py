@@ -12,6 +12,7 @@ from medcss.methods.batch import Batch, sent
 from medcss.preprocessing.case import PreprocessedCase, input_channels
 from medcss.preprocessing.plan import Plan
 from medcss.training.cache import Mixture
+from medcss.training.cutmix import cutmix
 from medcss.training.patches import PatchSampler
 from medcss.training.transforms import augmentation
 
@@ -36,10 +37,12 @@ class BatchLoader:
         seed: Sequence[int],
         device: torch.device,
         transforms: Sequence[NamedTransform] = (),
+        mixed: bool = False,
     ) -> None:
+        """If `mixed`, batches pass through CutMix."""
         self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
         self.inputs, self.on_gpu = input_channels(plan.view), device.type == "cuda"
-        self.augment = augmentation(plan, transforms)
+        self.augment, self.mixed = augmentation(plan, transforms), mixed
 
     def batches(self, start: int = 0) -> Iterator[Batch]:
         """From the `start`th on. Each has a seed of its own, so the ones before need not be drawn."""
@@ -51,12 +54,9 @@ class BatchLoader:
             layers = [self.inputs, len(self.names), 1, self.cohort.sparse * len(self.names)]
             images, targets, ignored, skipped = patches.split(layers, dim=1)
             drawn = sent(annotated, self.device)[:, :, None, None]
-            yield Batch(
-                images,
-                targets,
-                drawn * (1 - (1 - INTERPOLATED) * skipped) if self.cohort.sparse else drawn,
-                1 - ignored,
-            )
+            weights = drawn * (1 - (1 - INTERPOLATED) * skipped) if self.cohort.sparse else drawn
+            batch = Batch(images, targets, weights, 1 - ignored)
+            yield cutmix(batch, np.random.default_rng(seed)) if self.mixed else batch
 
     def _draws(self, start: int) -> Iterator[Draw]:
         for number in itertools.count():

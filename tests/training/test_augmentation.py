@@ -7,10 +7,12 @@ import torch
 from medcss.config import NamedTransform, PlanChoices
 from medcss.errors import ConfigError
 from medcss.io.volume import Labels, Mask
+from medcss.methods.batch import Batch
 from medcss.phantom import patient
 from medcss.preprocessing.case import CONTEXT, PreprocessedCase, input_channels
 from medcss.preprocessing.fingerprint import Fingerprint
 from medcss.preprocessing.planner import decoder_plan
+from medcss.training.cutmix import cutmix
 from medcss.training.loader import BatchLoader
 from medcss.training.patches import PatchSampler
 from tests.helpers import mixture_of
@@ -92,3 +94,12 @@ def test_autocast_does_not_blur_the_warp():
     with torch.autocast("cpu", torch.bfloat16):
         inside = first_batch().images
     assert torch.equal(inside, first_batch().images)
+
+
+def test_cutmix_moves_pixels_with_their_labels_and_with_what_is_known_of_them():
+    numbers = torch.arange(16.0)[:, None, None, None]
+    batch = Batch(numbers.expand(16, 3, 8, 8), numbers.expand(16, 2, 8, 8), numbers, numbers.expand(16, 1, 8, 8))
+    images, *labels = cutmix(batch, np.random.default_rng(0))
+    assert all(torch.equal(part[:, 0], images[:, 0]) for part in labels)
+    taken = (images != numbers).float().mean((1, 2, 3))
+    assert 3 < taken.count_nonzero() < 13 and taken.max() < 0.5
