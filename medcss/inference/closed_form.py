@@ -1,11 +1,12 @@
 """Predicting slices from the solution of summed moments."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from functools import partial
 
 import torch
 from torch.nn import functional
 
+from medcss.inference.borders import THRESHOLD, provisional, with_border
 from medcss.inference.slices import SlicePredictor, Stages
 from medcss.memory.moments import TARGETS, Moments
 from medcss.models.frozen_encoder import FrozenEncoder
@@ -13,24 +14,6 @@ from medcss.models.random_features import on_cells, solution
 from medcss.models.resizing import resize
 from medcss.preprocessing.plan import Preprocessing
 
-
-@dataclass(frozen=True)
-class Link:
-    """From scores, which are shares of a structure's own mean score, to probabilities."""
-
-    threshold: float
-    sharpness: float
-    """How quickly a probability rises, as a score passes the threshold."""
-
-    def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
-        return (self.sharpness * (scores - self.threshold)).sigmoid()
-
-    def scores(self, probabilities: torch.Tensor) -> torch.Tensor:
-        """The inverse, as far as half precision tells probabilities apart."""
-        return probabilities.logit(eps=2**-12) / self.sharpness + self.threshold
-
-
-BORDER = Link(threshold=0.58, sharpness=10.0)
 SURELY_NEAR = 0.85
 """Below this score for its surroundings, a structure's score is turned down. One linear model cannot ask for the right
 look and the right place at once, but the product of two can."""
@@ -39,7 +22,7 @@ ROWS_AT_ONCE = 1024
 
 
 def closed_form_predictor(
-    groups: Sequence[Moments], view: Preprocessing, frozen: FrozenEncoder, stride: int, link: Link = BORDER
+    groups: Sequence[Moments], view: Preprocessing, frozen: FrozenEncoder, stride: int, lesions: Collection[str]
 ) -> SlicePredictor:
     """Each group of structures is solved on its own, and all share φ."""
     features, names = frozen.random_features(view), [name for moments in groups for name in moments.structures]
@@ -63,7 +46,8 @@ def closed_form_predictor(
             # φ is costly. A structure's surroundings are at least five cells wide, so every fourth cell meets them.
             fill(4, ~done)
             fill(2, functional.max_pool2d(nearness, 5, 1, 2) > PERHAPS_NEAR)
-            fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > BORDER.threshold / 2)
-            return link.probabilities(resize(scores.movedim(-1, 1), images.shape[2:]))
+            fill(1, functional.max_pool2d(scores.amax(-1), 3, 1, 1) > THRESHOLD / 2)
+            return provisional(resize(scores.movedim(-1, 1), images.shape[2:]))
 
-    return SlicePredictor(names, predict, stride, context_cells=frozen.encoder.reach_cells)
+    finish = {name: partial(with_border, view=view, lesion=name in lesions) for name in names}
+    return SlicePredictor(names, predict, stride, context_cells=frozen.encoder.reach_cells, finish=finish)

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ SCREENED_FROM = 1 << 20
 """In a scan of so many cells, a close look may take far longer than asking whether the search saw anything familiar."""
 
 Stages = list[torch.Tensor]
+Finish = Callable[[CroppedArray], CroppedArray]
 Pieces = dict[str, list[CroppedArray]]
 """For each structure, its probabilities in each slice that has a candidate."""
 
@@ -44,6 +45,8 @@ class SlicePredictor:
     """Whether each structure is one piece in a fixed place."""
     context_cells: int = 16
     """The margin of a window around a candidate. A network has learned from patches, and needs little."""
+    finish: Mapping[str, Finish] = field(default_factory=dict)
+    """With one plane: what becomes of a structure's probabilities once those of all slices are known."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +55,13 @@ class PlaneProbabilities:
 
     planes: Sequence[Sequence[CroppedArray]]
     passed_over: int = 0
+    finish: Finish | None = None
 
     def probability(self) -> CroppedArray:
         """The mean of the planes. Where two windows of one plane overlap, the surer counts."""
         planes = [_maximum(pieces) for pieces in self.planes]
-        return join(planes, [1 / len(planes)] * len(planes))
+        mean = join(planes, [1 / len(planes)] * len(planes))
+        return self.finish(mean) if self.finish else mean
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,7 @@ class SliceSearch:
         gaps = self._around(predictor, candidates, predictor.stride - 1, whole_slices=self._searched(predictor.stride))
         planes = [{name: found[name] + gaps[name] for name in found}]
         if predictor.planes == 1 or self.case.shape[0] < FEWEST_SLICES:
-            return {name: PlaneProbabilities([pieces]) for name, pieces in planes[0].items()}
+            return {name: PlaneProbabilities([planes[0][name]], finish=predictor.finish.get(name)) for name in found}
         candidates = self._candidates(predictor, planes[0], located)
         for plane in range(1, predictor.planes):
             axes, across = plane_axes(plane), replace(self, case=self.case.turned(plane))

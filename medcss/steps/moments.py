@@ -8,7 +8,6 @@ from functools import reduce
 from medcss.errors import DataError, SiteError
 from medcss.evaluation.validator import Validator
 from medcss.inference.closed_form import closed_form_predictor
-from medcss.inference.lesion_borders import CALIBRATION, GENTLE, LesionInferer
 from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer
 from medcss.memory.statistics import Statistics
@@ -24,6 +23,8 @@ from medcss.training.statistics import StatisticsAccumulator, same_cohort
 
 PATIENT_WEIGHT = 0.5
 """In the ensemble, what a patient known only through moments counts for, beside one on whom a decoder trained."""
+CALIBRATION = 0.7
+"""For the same Dice, the closed form's probabilities are less sure than a network's."""
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
@@ -108,17 +109,16 @@ def _solve(models: ModelCache, steps: Sequence[Step], weights: Sequence[tuple[st
             )
         groups.append(reduce(operator.add, parts))
     known = {
-        name: pooled_structure(name, weight, steps, [part.prototypes[name] for part in statistics])
+        name: replace(
+            pooled_structure(name, weight, steps, [part.prototypes[name] for part in statistics]),
+            calibration=CALIBRATION,
+        )
         for name, weight in weights
     }
-    inferer, stride = SliceInferer(view, frozen.encode, models.hardware), finest_stride(steps)
-    if all(structure.fixed_place is False for structure in known.values()):
-        known = {name: replace(structure, calibration=CALIBRATION) for name, structure in known.items()}
-        predictor = closed_form_predictor(groups, view, frozen, stride, GENTLE)
-        return [EnsembleMember(view, LesionInferer(inferer), predictor, known)]
     organs = all(step.record.plan.organs for step in steps)
-    predictor = replace(closed_form_predictor(groups, view, frozen, stride), organs=organs)
-    return [EnsembleMember(view, inferer, predictor, known)]
+    lesions = [name for name, structure in known.items() if structure.fixed_place is False]
+    predictor = replace(closed_form_predictor(groups, view, frozen, finest_stride(steps), lesions), organs=organs)
+    return [EnsembleMember(view, SliceInferer(view, frozen.encode, models.hardware), predictor, known)]
 
 
 def _solved_together(statistics: Sequence[Statistics], names: Sequence[str]) -> list[tuple[str, ...]]:
