@@ -14,7 +14,6 @@ from medcss.preprocessing.plan import Plan
 from medcss.training.cache import Mixture
 from medcss.training.cutmix import cutmix
 from medcss.training.patches import PatchSampler
-from medcss.training.transforms import augmentation
 
 SWAP_EVERY = 50
 """In a cohort that does not fit in memory, one scan makes way for the next after this many batches."""
@@ -40,6 +39,8 @@ class BatchLoader:
         mixed: bool = False,
     ) -> None:
         """If `mixed`, batches pass through CutMix."""
+        from medcss.training.transforms import augmentation  # MONAI is slow to load, and prediction needs none of it.
+
         self.cohort, self.names, self.plan, self.seed, self.device = cohort, names, plan, seed, device
         self.inputs, self.on_gpu = input_channels(plan.view), device.type == "cuda"
         self.augment, self.mixed = augmentation(plan, transforms), mixed

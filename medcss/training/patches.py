@@ -13,10 +13,12 @@ from medcss.preprocessing.case import CONTEXT, LEAST_KNOWN, PreprocessedCase, co
 from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Plan
 from medcss.training.flips import Flips, flip, random_flips, swaps_sides
-from medcss.training.transforms import MAX_SCALE, REACH
 
 T = TypeVar("T")
 
+MAX_SCALE = 1.25
+REACH = 1.6
+"""How much larger than a patch the window must be from which it is warped."""
 ON_STRUCTURE = 0.5
 NEAR_STRUCTURE = 0.2
 """Shares of the patches. Those near a structure teach where it ends; the rest fall anywhere on the body."""

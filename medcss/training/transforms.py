@@ -16,9 +16,9 @@ from medcss.methods.batch import sent
 from medcss.preprocessing.case import CONTEXT, input_channels
 from medcss.preprocessing.plan import Plan
 from medcss.training.lesions import RandLesionContrast, RandLesionPaste
+from medcss.training.patches import MAX_SCALE
 
 MAX_DEGREES, LESION_DEGREES = 15.0, 30.0
-MAX_SCALE = 1.25
 MAX_STRETCH = 1.1
 BEND = 0.025
 """The deviation of a smooth displacement, as a share of the patch."""
@@ -27,8 +27,6 @@ LESION_STRENGTH = 0.4
 """A lesion is known by its contrast more than by its shape or place."""
 CHANNEL_DROPOUT = 0.3
 ALSO_INTENSITY = ("RandSimulateLowResolution",)
-REACH = 1.6
-"""How much larger than a patch the window must be from which it is warped."""
 
 
 class RandWarp(Randomizable, Transform):
