@@ -32,13 +32,15 @@ def augmented_labels(batch: Batch, teacher: torch.Tensor | None) -> torch.Tensor
 class Ssul(Method):
     @classmethod
     def grow(cls, network: Network, classes: int) -> None:
-        head = _head(network, classes)
+        """Each head has a last block of its own. The decoder's, shared and frozen, would hide the later classes."""
         if network.heads:
             unknown = network.heads[0].state_dict()
+            head = _head(network.get_submodule("heads.0.0"), classes)
             head.load_state_dict({key: unknown[key].expand_as(own) for key, own in head.state_dict().items()})
+            network.heads.append(head)
         else:
-            network.heads.append(_head(network, 1))
-        network.heads.append(head)
+            network.heads.extend([_head(network.decoder.finish, count) for count in (1, classes)])
+            network.decoder.finish = nn.Sequential()
 
     @classmethod
     def probabilities(cls, network: Network, logits: torch.Tensor) -> torch.Tensor:
@@ -64,8 +66,10 @@ class Ssul(Method):
         return total
 
 
-def _head(network: Network, classes: int) -> nn.Module:
-    width = network.decoder.width
+def _head(like: nn.Module, classes: int) -> nn.Module:
+    """A new convolution block of the same shape as `like`, and a classifier."""
+    kernel = like.get_parameter("0.weight")
+    width, inputs = kernel.shape[:2]
     classifier = nn.Conv2d(width, classes, 1)
     nn.init.constant_(classifier.bias, PRIOR_LOGIT)  # type: ignore[arg-type]
-    return nn.Sequential(conv_block(width, width), classifier).to(next(network.decoder.parameters()).device)
+    return nn.Sequential(conv_block(inputs, width), classifier).to(kernel.device)

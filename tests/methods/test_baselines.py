@@ -126,6 +126,13 @@ def test_ssul_starts_from_the_unknown(network):
     assert_close(after.logits[:, 3:], after.logits[:, [0, 0]])
 
 
+def test_ssul_heads_read_the_aspp_itself(network):
+    pooled = []
+    network.decoder.aspp.register_forward_hook(lambda module, inputs, output: pooled.append(output))
+    _, after = grown(ssul.Ssul, network)
+    assert_close(after.coarse, torch.cat([head(pooled[-1]) for head in network.heads], dim=1))
+
+
 def test_dkd_starts_from_its_auxiliary_head(network):
     _, after = grown(dkd.Dkd, network)
     assert_close(network.heads[-1](after.features), network.auxiliary(after.features).expand(-1, 2, -1, -1))

@@ -30,7 +30,8 @@ def run(voc, folder, method, photos="", **options):
 
 @pytest.mark.parametrize("method", sorted(PAPERS.keys() - {"finetune", "lwf", "joint", "star-m"}))
 def test_a_published_method_learns_on_cached_features_and_stores_no_encoder(voc, tmp_path, method):
-    results, state = run(voc, tmp_path, method, iterations=30)
+    """SSUL keeps its longer schedule, since its new heads start out claiming the whole background."""
+    results, state = run(voc, tmp_path, method, iterations=None if method == "ssul" else 30)
     assert results.steps[0].miou.old > 50
     assert results.miou.new > 10
     assert not [name for name in state if name.startswith("encoder.")]
