@@ -6,12 +6,15 @@ import torch
 from torch.nn import functional
 
 REACHES = (1, 2, 4, 8)
-SOFTNESS = 0.25
+SOFTNESS = 0.12
 """A neighbour's weight falls by e for each such share of the mean difference in colour around the pixel."""
+SATURATION = 3.0
+"""The guide's colours are made this many times as strong, since shadows change the brightness within an object."""
 
 
 def follow_edges(scores: torch.Tensor, guide: torch.Tensor, rounds: int) -> torch.Tensor:
     """Each round, a pixel takes the mean score of its neighbours, weighted by how alike they are in `guide`."""
+    guide = torch.lerp(guide.mean(1, keepdim=True), guide, SATURATION)
     differences = torch.stack([(guide - other).abs().mean(1, keepdim=True) for other in _neighbours(guide)])
     weights = (-differences / (SOFTNESS * differences.mean(0) + 4e-3)).softmax(0)
     for _ in range(rounds):

@@ -72,7 +72,7 @@ class ClosedFormSettings(Record):
     balance: float = Field(default=0.4, ge=0, le=1)
     """A class counts in an image by its area to this power."""
     edge_rounds: int = Field(default=8, ge=0, le=100)
-    share: float = Field(default=0.6, ge=0, le=1)
+    share: float = Field(default=0.4, ge=0, le=1)
     """The closed form's share of `branch`'s scores. The decoders have the rest."""
 
 

@@ -121,6 +121,15 @@ def test_a_border_moves_to_the_photographs_edge():
     assert torch.equal(refined > 0, columns >= 20)
 
 
+def test_a_border_follows_a_change_of_hue_before_a_stronger_shadow():
+    """The scores change sides on a stripe that differs from its left in hue, and from its right in brightness."""
+    columns = torch.arange(40.0).expand(1, 1, 20, 40)
+    hue = torch.tensor([1.0, 0, -1]).view(1, 3, 1, 1)
+    guide = hue * (columns >= 20) + (columns >= 21)
+    refined = follow_edges(torch.sign(20 - columns), guide, rounds=8)
+    assert (refined[..., 20] < 0).all()
+
+
 @pytest.mark.parametrize("augmentation", ["resized-crop", "scale-and-crop"])
 def test_labels_stay_on_their_pixels_and_show_only_the_new_classes(voc, tiny, augmentation):
     experiment = load_experiment("voc", "star", "small", tiny, None, {"photos": {"augmentation": augmentation}})
