@@ -26,7 +26,7 @@ class Peer:
         """Returns its iterations, batch and patch."""
         raw = self.folder / "raw/Dataset001_step"
         for case, image, labels in labelled(datalist, names):
-            write(raw / "imagesTr" / f"{case}_0000.nii.gz", image.array[0], image)
+            write_channels(raw / "imagesTr", case, image)
             write(raw / "labelsTr" / f"{case}.nii.gz", labels, image)
         description = {
             "channel_names": json.loads(datalist.read_text())["modality"],
@@ -51,10 +51,15 @@ def write(file: Path, array: np.ndarray, image: Volume) -> None:
     nibabel.Nifti1Image(array, image.affine).to_filename(file)
 
 
-def write_scans(datalist: Path, folder: Path) -> None:
+def write_channels(folder: Path, case: str, image: Volume) -> None:
     """Under the names that nnU-Net expects."""
+    for number, channel in enumerate(image.array):
+        write(folder / f"{case}_{number:04}.nii.gz", channel, image)
+
+
+def write_scans(datalist: Path, folder: Path) -> None:
     for case, image, _ in labelled(datalist, []):
-        write(folder / f"{case}_0000.nii.gz", image.array[0], image)
+        write_channels(folder, case, image)
 
 
 def labelled(datalist: Path, names: Sequence[str]) -> Iterator[tuple[str, Volume, np.ndarray]]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -24,8 +25,15 @@ options = arguments.parse_args()
 
 raw = options.folder / "raw" / DATASET
 description = json.loads((raw / "dataset.json").read_text())
-cases = [{"image": raw / "imagesTr" / p.name.replace(".nii", "_0000.nii"), "label": p} for p in raw.glob("labelsTr/*")]
-headers = [nibabel.load(case["image"]).header for case in cases]
+channels = len(description["channel_names"])
+
+
+def channel_files(folder: Path, label: str) -> list[Path]:
+    return [folder / label.replace(".nii", f"_{number:04}.nii") for number in range(channels)]
+
+
+cases = [{"image": channel_files(raw / "imagesTr", file.name), "label": file} for file in raw.glob("labelsTr/*")]
+headers = [nibabel.load(case["label"]).header for case in cases]
 spacing = np.median([header.get_zooms() for header in headers], axis=0)
 shape = np.median([header.get_data_shape() for header in headers], axis=0)
 # About as many millimetres along each axis, in multiples of the network's stride, and no more than a scan has.
@@ -38,14 +46,14 @@ prepare = [
     transforms.Orientationd(KEYS, "RAS", labels=None, allow_missing_keys=True),
     transforms.ScaleIntensityRanged("image", -300, 500, 0, 1, clip=True)
     if is_ct
-    else transforms.NormalizeIntensityd("image"),
+    else transforms.NormalizeIntensityd("image", channel_wise=True),
     transforms.Spacingd(KEYS, spacing.tolist(), mode=("bilinear", "nearest"), allow_missing_keys=True),
     transforms.CropForegroundd(KEYS, "image", lambda image: image > image.min(), allow_missing_keys=True),
     transforms.SpatialPadd(KEYS, patch, allow_missing_keys=True),
 ]
 # A small patch gets a level less: on a map two voxels deep, oneDNN's bf16 gradients are garbage.
 widths = (16, 32, 64, 128, 256)[: 5 if patch[0] > 32 else 4]
-network = UNet(3, 1, len(description["labels"]), widths, [2] * (len(widths) - 1), num_res_units=2, norm="batch")
+network = UNet(3, channels, len(description["labels"]), widths, [2] * (len(widths) - 1), num_res_units=2, norm="batch")
 network.to(DEVICE, memory_format=torch.channels_last_3d)
 
 
@@ -87,13 +95,13 @@ def predict() -> None:
     scans, masks = options.predict
     pipeline = transforms.Compose(prepare)
     back = transforms.Invertd("found", pipeline, "image", nearest_interp=False)
-    for scan in scans.iterdir():
-        case = pipeline({"image": scan})
+    for scan in scans.glob("*_0000.nii.gz"):
+        case = pipeline({"image": channel_files(scans, name := scan.name.replace("_0000", ""))})
         with cpu_bf16():
             logits = sliding_window_inference(case["image"][None].to(DEVICE), patch, 4, network, 0.5, "gaussian")
         found = back(case | {"found": logits[0].float().softmax(0).cpu()})["found"].argmax(0, keepdim=True)
         found = transforms.KeepLargestConnectedComponent(is_onehot=False)(found)[0].numpy().astype(np.uint8)
-        nibabel.Nifti1Image(found, nibabel.load(scan).affine).to_filename(masks / scan.name.replace("_0000", ""))
+        nibabel.Nifti1Image(found, nibabel.load(scan).affine).to_filename(masks / name)
 
 
 predict() if options.predict else train()

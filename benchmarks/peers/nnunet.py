@@ -12,6 +12,9 @@ arguments.add_argument("--configuration", default="3d_fullres", choices=("2d", "
 arguments.add_argument("--gigabytes", type=float, help="the planner's memory target, which sizes patch and network")
 arguments.add_argument("--patch", type=int, nargs="+")
 arguments.add_argument("--batch", type=int)
+arguments.add_argument(
+    "--mirror", action="store_true", help="in training and at test time; not for left and right organs"
+)
 options = arguments.parse_args()
 
 os.environ |= {f"nnUNet_{part}": str(options.folder / part) for part in ("raw", "preprocessed", "results")}
@@ -32,8 +35,8 @@ def train() -> None:
 
     if DEVICE.type == "cpu":
         os.environ.update(nnUNet_n_proc_DA="0")  # Augmenting workers would only take cores from the network.
-    # Mirroring would teach it that left and right organs are the same.
-    trainer = get_trainer_from_args(DATASET, options.configuration, "all", "nnUNetTrainerNoMirroring", device=DEVICE)
+    kind = "nnUNetTrainer" if options.mirror else "nnUNetTrainerNoMirroring"
+    trainer = get_trainer_from_args(DATASET, options.configuration, "all", kind, device=DEVICE)
     trainer.on_train_start()
     torch.set_num_threads(threads)
     trainer.network.train()
@@ -56,7 +59,7 @@ def train() -> None:
 def predict() -> None:
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-    predictor = nnUNetPredictor(use_mirroring=False, device=DEVICE, allow_tqdm=False)
+    predictor = nnUNetPredictor(device=DEVICE, allow_tqdm=False)  # It mirrors only as its trainer did.
     (model,) = (options.folder / "results" / DATASET).iterdir()
     predictor.initialize_from_trained_model_folder(str(model), ["all"])
     with cpu_bf16():

@@ -54,7 +54,9 @@ class Clock:
 
     def pass_milestones(self, spent: float) -> None:
         while self.pending and self.pending[0].share <= spent:
-            self.pending.pop(0).action()
+            # Predictions have windows of many shapes, and tuning cuDNN to each would take far longer than they do.
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+                self.pending.pop(0).action()
             self._restart(spent, rest=1 - spent)
 
     def _restart(self, before: float, rest: float) -> None:
