@@ -12,9 +12,7 @@ arguments.add_argument("--configuration", default="3d_fullres", choices=("2d", "
 arguments.add_argument("--gigabytes", type=float, help="the planner's memory target, which sizes patch and network")
 arguments.add_argument("--patch", type=int, nargs="+")
 arguments.add_argument("--batch", type=int)
-arguments.add_argument(
-    "--mirror", action="store_true", help="in training and at test time; not for left and right organs"
-)
+arguments.add_argument("--mirror", action="store_true", help="in training and at test time; not for paired organs")
 options = arguments.parse_args()
 
 os.environ |= {f"nnUNet_{part}": str(options.folder / part) for part in ("raw", "preprocessed", "results")}
