@@ -34,6 +34,8 @@ class Task:
     """Whether earlier steps may have seen some of the same images."""
     again: bool = False
     """Whether the network has its head for the `new` classes already, and trains on from there."""
+    edge_inputs: tuple[int, ...] = ()
+    """If some labels are only scribbles: the input channels whose edges show where borders run between them."""
 
 
 class Method:

@@ -3,6 +3,11 @@
 import torch
 from torch.nn import functional
 
+NEIGHBOURS = ((0, 1), (1, 0), (2, 2), (2, -2), (0, 3), (3, 0))
+"""A few offsets stand for all within three pixels."""
+EDGE_CONTRAST = 0.3
+"""In normalised intensities. On CT, it is about 30 HU."""
+
 
 def bce(logits: torch.Tensor, targets: torch.Tensor, known: torch.Tensor, positive_weight: float = 1) -> torch.Tensor:
     """Each class's binary cross-entropy, averaged over all pixels. Unknown pixels add nothing."""
@@ -16,6 +21,25 @@ def soft_dice(probabilities: torch.Tensor, targets: torch.Tensor, known: torch.T
     overlap = (probabilities * targets * known).sum((0, 2, 3))
     total = ((probabilities + targets) * known).sum((0, 2, 3))
     return 1 - (2 * overlap + 1) / (total + 1)
+
+
+def gated_crf(probabilities: torch.Tensor, intensities: torch.Tensor, unknown: torch.Tensor) -> torch.Tensor:
+    """Each class's cost for borders that follow no edge: Potts' term, as Obukhov et al. (2019) use it for scribbles.
+
+    `intensities` are (B, channel, H, W). It is summed over the `unknown` pixels, and averaged over NEIGHBOURS.
+    """
+    reach = max(max(offset) for offset in NEIGHBOURS)
+
+    def inner(maps: torch.Tensor, down: int = 0, right: int = 0) -> torch.Tensor:
+        rows, columns = maps.shape[2:]
+        return maps[:, :, reach + down : rows - reach + down, reach + right : columns - reach + right]
+
+    costs, here = [], inner(probabilities)
+    for offset in NEIGHBOURS:
+        contrast = (inner(intensities) - inner(intensities, *offset)).square().mean(1, keepdim=True)
+        alike, there = (-contrast / (2 * EDGE_CONTRAST**2)).exp(), inner(probabilities, *offset)
+        costs.append((alike * inner(unknown) * (here + there - 2 * here * there)).sum((0, 2, 3)))
+    return torch.stack(costs).mean(0)
 
 
 def on_grid(maps: torch.Tensor, features: torch.Tensor) -> torch.Tensor:

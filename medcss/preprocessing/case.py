@@ -33,12 +33,17 @@ def input_channels(view: Preprocessing) -> int:
     return view.channels * len(CONTEXT) + POSITIONS + view.height
 
 
+def own_slice_channels(view: Preprocessing) -> tuple[int, ...]:
+    """The inputs that show the slice itself, and none of its neighbours."""
+    return tuple(CONTEXT.index(0) + len(CONTEXT) * channel for channel in range(view.channels))
+
+
 def colour_channels(view: Preprocessing) -> tuple[int, ...]:
     """The three inputs that stand in for the encoder's red, green and blue."""
-    here = CONTEXT.index(0)
+    own = own_slice_channels(view)
     if view.channels == 1:
-        return (here - 1, here, here + 1)
-    return tuple(here + len(CONTEXT) * (c % view.channels) for c in range(3))
+        return (own[0] - 1, own[0], own[0] + 1)
+    return tuple(own[colour % view.channels] for colour in range(3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +126,15 @@ class PreprocessedCase:
     @property
     def nbytes(self) -> int:
         return self.image.nbytes + sum(patch.values.nbytes for patch in self.targets.values())
+
+    @property
+    def is_scribbled(self) -> bool:
+        """Whether most of what lies in the structures' boxes is ignored."""
+        if self.ignored is None:
+            return False
+        boxes = [target.box for target in self.targets.values() if target.values.numel()]
+        ignored = sum(float(self.ignored.cropped(box).values.sum(dtype=torch.float32)) for box in boxes)
+        return ignored > sum(math.prod(sizes(box)) for box in boxes) / 2
 
     def shows(self, name: str) -> bool:
         """Whether a structure is labelled, and on the body."""

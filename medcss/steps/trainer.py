@@ -16,7 +16,7 @@ from medcss.methods.base import Method, Task
 from medcss.methods.batch import Batch
 from medcss.methods.registry import METHODS
 from medcss.models.network import Network
-from medcss.preprocessing.case import PreprocessedCase
+from medcss.preprocessing.case import PreprocessedCase, own_slice_channels
 from medcss.preprocessing.plan import Plan
 from medcss.steps.cohort import Cohort, LoadedCase
 from medcss.steps.pseudo_labels import pseudo_labelled
@@ -71,7 +71,7 @@ class Trainer:
         self.iterations, self._losses = 0, list[float]()
         self.scores: Scores = {}
         self.leakage: list[Leakage] = []
-        self._count, self._checksum = 0, 0.0
+        self._count, self._checksum, self._scribbled = 0, 0.0, False
 
     def add(self, loaded: LoadedCase) -> None:
         case = loaded.on(self.plan.view).only(self.names)
@@ -79,6 +79,7 @@ class Trainer:
             self._count += 1
             self._checksum += self._count * case_checksum(case, self.names)
             self.mixture.sparse |= bool(case.skipped)
+            self._scribbled |= case.is_scribbled
             self.patients[loaded.held_out].add(loaded.case.patient)
             self.caches[loaded.held_out].add(case, partial(self._load, loaded.case))
             loaded.show_to(self.validator)
@@ -113,6 +114,7 @@ class Trainer:
             old=[name for step in sources for name in step.record.names],
             memory=sources[-1].statistics() if sources else Statistics(),
             again=again,
+            edge_inputs=own_slice_channels(self.plan.view) if self._scribbled else (),
         )
         method = prepare(METHODS[config.method](network, task))
         checkpoint = Checkpoint(request.checkpoint, self._identity()) if request.checkpoint and resumable else None

@@ -9,7 +9,7 @@ import torch
 
 from medcss.memory.prototype import Prototype
 from medcss.methods.batch import Batch
-from medcss.methods.losses import bce, marginal_cross_entropy, soft_dice
+from medcss.methods.losses import EDGE_CONTRAST, NEIGHBOURS, bce, gated_crf, marginal_cross_entropy, soft_dice
 from medcss.methods.pmcd import distillation, momentum_update, prototype_contrast
 from medcss.methods.softmax import against_rival, new_class_ce, pool_unknown, unbiased_background_ce
 from medcss.methods.star import Counts, Replay, correct_counts, mbce, ocfm, sad
@@ -52,6 +52,17 @@ def test_soft_dice_sees_only_what_is_known():
     p, y, known = maps(1).sigmoid(), coins(1), coins(1)
     p_, y_ = p[known > 0], y[known > 0]
     assert soft_dice(p, y, known).item() == pytest.approx(1 - (2 * p_ @ y_ + 1) / (p_.sum() + y_.sum() + 1))
+
+
+def test_gated_crf():
+    p, intensities, unknown = torch.rand(3, B, 2, 8, 9, dtype=torch.float64)
+    expected = torch.zeros(2, dtype=torch.float64)
+    for b, c, i, j, (down, right) in itertools.product(range(B), range(2), (3, 4), (3, 4, 5), NEIGHBOURS):
+        contrast = ((intensities[b, :, i, j] - intensities[b, :, i + down, j + right]) ** 2).mean()
+        here, there = p[b, c, i, j], p[b, c, i + down, j + right]
+        differ = here * (1 - there) + there * (1 - here)
+        expected[c] += unknown[b, c, i, j] * math.exp(-contrast / EDGE_CONTRAST**2 / 2) * differ / len(NEIGHBOURS)
+    torch.testing.assert_close(gated_crf(p, intensities, unknown), expected)
 
 
 def test_mbce():
