@@ -24,6 +24,8 @@ NEAR_SLICES, FAR_SLICES = 20, 14
 """They are drawn from few slices, so that the encoder's pass is short."""
 SMALL_SLICE_CELLS, FEWEST_SHARE = 25_000, 0.3
 """Of slices with more cells, proportionally fewer are used, down to this share."""
+SHARED_BY, MANY_STRUCTURES = 4, 16
+"""Up to 4 structures share those samples, and others add their own. Beyond 16, samples and slices stop growing."""
 
 
 def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
@@ -32,10 +34,12 @@ def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocess
     # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
     random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
     targets = [case.targets[name] for name in names if case.targets[name].values.numel()]
-    share = max(1 / len(names), 0.25)
+    crowding = max(len(names) / MANY_STRUCTURES, 1)
+    share = 1 / min(len(names), SHARED_BY) / crowding
     fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
-    near, far = round(fewer * NEAR_SLICES) or 1, round(fewer * FAR_SLICES) or 1
-    samples = [points for target in targets for points in _around(target, case, view, random, share, near)]
+    near, far = round(fewer * NEAR_SLICES / crowding) or 1, round(fewer * FAR_SLICES) or 1
+    ranks = random.permutation(case.shape[0])
+    samples = [points for target in targets for points in _around(target, case, view, random, share, ranks, near)]
     if len(filled := case.outline.slices):
         slices = np.unique(filled[((np.arange(far) + random.uniform()) / far * len(filled)).astype(int)])
         body = np.argwhere(case.outline.rows[slices, :, None] & case.outline.columns[slices, None, :])
@@ -70,10 +74,13 @@ def _around(
     view: Preprocessing,
     random: np.random.RandomState,
     share: float,
+    ranks: np.ndarray,
     depth: int,
 ) -> Iterator[np.ndarray]:
+    """Samples from `depth` of its slices. All structures prefer those of low rank, and so share the encoder's pass."""
     near, wide = (surroundings(target, case, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
-    slices = random.permutation(np.flatnonzero(wide.values.numpy().any((1, 2))))[:depth]
+    slices = np.flatnonzero(wide.values.numpy().any((1, 2)))
+    slices = slices[np.argsort(ranks[wide.box[0]][slices])[:depth]]
     for zone, count in ((near.values, NEAR_SAMPLES), (wide.values & ~near.values, SHELL_SAMPLES)):
         points = np.argwhere(zone.numpy()[slices])
         points = points[random.permutation(len(points))[: int(share * count)]]
