@@ -86,9 +86,9 @@ def learn_absence(cohort: Cohort) -> list[Correction]:
 def with_corrections(step: FittedStep, corrections: Sequence[Correction], cohort: Cohort) -> FittedStep:
     """The step of the cohort's drawn structures, with these decoders after its own."""
     record, weights, decoders = step.record, dict(step.trained), list(step.record.decoders)
-    for correction in corrections:
-        weights |= numbered(correction.weights, len(decoders))
-        decoders.append(correction.record.model_copy(update={"number": len(decoders)}))
+    for number, correction in enumerate(corrections, start=1 + max((d.number for d in decoders), default=-1)):
+        weights |= numbered(correction.weights, number)
+        decoders.append(correction.record.model_copy(update={"number": number}))
     names = [name for correction in corrections for name in correction.record.taught]
     absent = [Structure(name=name, patients=0, single=False, absent=len(_patients(cohort, [name]))) for name in names]
     changes = {

@@ -3,6 +3,7 @@
 New structures get a new decoder. For a known one, a copy of its decoder trains on, and is then merged with the old.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from medcss.inference.confidence import recalibrated
 from medcss.inference.ensemble import Ensemble
 from medcss.inference.member import EnsembleMember
 from medcss.inference.slices import SliceInferer
+from medcss.io.names import listed
 from medcss.memory.statistics import Statistics
 from medcss.models.network import Weights, weights_of
 from medcss.steps.absence import learn_absence, with_corrections
@@ -32,6 +34,8 @@ from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, LEAST
 
 LEAST_SHARE_WITHOUT_GRAMS = 0.3
 """A decoder of format 1 has no Gram matrices. The merge is then a plain mean, which needs more to take effect."""
+
+log = logging.getLogger(__name__)
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
@@ -65,18 +69,27 @@ def _fit_drawn(cohort: Cohort) -> FittedStep | None:
     efforts = [math.sqrt(len(trainer.names)) for trainer in trainers]
     weights: Weights = {}
     scores: Scores = {}
+    kept: dict[Assignment, Trainer] = {}
     for number, (assignment, trainer) in enumerate(zip(assignments, trainers, strict=True)):
         own = _train(assignment, trainer, record(), unseen, share=efforts[number] / sum(efforts[number:]))
+        if trainer.untrained:
+            log.warning(
+                "--minutes was too short to train a decoder, so statistics alone segment %s. Score them with"
+                " `evaluate`. For better masks, remove this step and allow more time",
+                listed(trainer.names),
+            )
+            continue
+        kept[assignment] = trainer
         weights |= numbered(own, number)
         for field, values in trainer.scores.items():
             scores[field] = scores.get(field, {}) | values
     if not trainers[0].ranks.first:
         return None
     done = record(
-        decoders=tuple(_calibrated(a.record, trainer) for a, trainer in zip(assignments, trainers, strict=True)),
-        losses=tuple(trainer.loss_curve for trainer in trainers),
-        iterations=sum(trainer.iterations for trainer in trainers),
-        leakage=(*leakage, *trainers[0].leakage),
+        decoders=tuple(_calibrated(a.record, trainer) for a, trainer in kept.items()),
+        losses=tuple(trainer.loss_curve for trainer in kept.values()),
+        iterations=sum(trainer.iterations for trainer in kept.values()),
+        leakage=(*leakage, *next((trainer.leakage for trainer in kept.values()), ())),
     )
     return FittedStep(cohort.finished(done, scores), statistics, weights)
 

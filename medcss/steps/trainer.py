@@ -51,6 +51,8 @@ FEW_PATIENTS = 8
 """With fewer, a new decoder for organs trains with CutMix."""
 SAFETY = 1.3
 LEAST_TRAINING_SECONDS = 1.0
+LEAST_ITERATIONS = 100
+"""With fewer, a new head segments worse than the closed form does, or finds nothing at all."""
 CURVE_POINTS = 24
 
 Snapshot = Callable[[bool], Ensemble]
@@ -69,6 +71,8 @@ class Trainer:
         self.caches = {False: CaseCache(), True: CaseCache(share=0.25)}
         self.mixture = Mixture()
         self.iterations, self._losses = 0, list[float]()
+        self.untrained = False
+        """Whether --minutes ran out before a new head had learned anything of use."""
         self.scores: Scores = {}
         self.leakage: list[Leakage] = []
         self._count, self._checksum, self._scribbled = 0, 0.0, False
@@ -139,7 +143,9 @@ class Trainer:
         batches = self._batches(own_share, stream=1 + self.ranks.rank, start=done, mixed=mixed)
         report = partial(request.progress, "Training")
         self.iterations = train(method, batches, duration, report, checkpoint, milestones, self._losses.append)
-        if not self.iterations:
+        self.untrained = request.budget.minutes is not None and not again and self.iterations < LEAST_ITERATIONS
+        moments_suffice = not (config.kind.trains_encoder or request.model_labelled or request.unlabelled)
+        if not self.iterations or (self.untrained and not moments_suffice):
             request.budget.require(math.inf)
         return method
 

@@ -12,8 +12,10 @@ import pytest
 from scipy import ndimage
 
 from medcss import Site
+from medcss.errors import TrainingError
 from medcss.io.volume import Volume
 from medcss.phantom import patient
+from medcss.steps import trainer
 from medcss.training import budget, loop
 from tests.helpers import assert_same_masks, edited, masks_of, new_site, overlap, voxels
 from tests.io.phantom import AXIS_ORDERS, reorder, save
@@ -83,15 +85,37 @@ def test_a_finer_scan_comes_back_on_its_own_grid(taught):
         assert overlap(found[name], ndimage.zoom(truth[name], zoom, order=0, grid_mode=True, mode="nearest")) > 0.8
 
 
-def test_minutes_bound_the_whole_step(cohorts, tmp_path, monkeypatch):
-    """On a clock that ticks once for each look at it, so that the machine's speed plays no part."""
+@pytest.fixture
+def ticking(monkeypatch):
+    """A clock that ticks once for each look at it, so that the machine's speed plays no part."""
     ticks = iter(np.arange(time.monotonic(), time.monotonic() + 1e4, 0.25))
     monkeypatch.setattr(time, "monotonic", lambda: float(next(ticks)))
     assert budget.time is loop.time is time
+
+
+def test_minutes_bound_the_whole_step(cohorts, tmp_path, monkeypatch, ticking):
+    monkeypatch.setattr(trainer, "LEAST_ITERATIONS", 10)
     started = time.monotonic()
     step = Site.create(tmp_path / "site").add(cohorts["c"], "liver", minutes=0.5)
     assert 20 < time.monotonic() - started <= 30
     assert step.iterations > 10
+
+
+def test_statistics_segment_if_the_minutes_are_too_few_for_a_decoder(cohorts, tmp_path, caplog, ticking):
+    site = Site.create(tmp_path / "site")
+    assert site.add(cohorts["c"], "liver", minutes=0.25).iterations == 0
+    assert "statistics alone segment liver" in caplog.text
+    assert Site.open(tmp_path / "site").evaluate(cohorts["test"], "liver").mean_dice > 0.85
+    assert not list(site.store.path.rglob("*weights*")) and site.audit().passed
+
+
+@pytest.mark.parametrize(("method", "unlabelled"), [("star", None), ("branch", "test")])
+def test_too_few_minutes_are_refused_where_only_a_network_will_do(method, unlabelled, cohorts, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "train", lambda *_: trainer.LEAST_ITERATIONS - 1)
+    site = Site.create(tmp_path / "site", method=method)
+    with pytest.raises(TrainingError, match="too short"):
+        site.add(cohorts["c"], "liver", minutes=60, unlabelled=cohorts.get(unlabelled))
+    assert not site.status().steps
 
 
 def test_several_channels_of_mr_are_learned(cohorts, tmp_path):
