@@ -51,8 +51,8 @@ FEW_PATIENTS = 8
 """With fewer, a new decoder for organs trains with CutMix."""
 SAFETY = 1.3
 LEAST_TRAINING_SECONDS = 1.0
-LEAST_ITERATIONS = 100
-"""With fewer, a new head segments worse than the closed form does, or finds nothing at all."""
+LEAST_ITERATIONS, LEAST_FOR_A_STRUCTURE = 100, 4
+"""With fewer, in all or for each structure, a new head segments worse than the closed form, or finds nothing."""
 CURVE_POINTS = 24
 
 Snapshot = Callable[[bool], Ensemble]
@@ -143,7 +143,8 @@ class Trainer:
         batches = self._batches(own_share, stream=1 + self.ranks.rank, start=done, mixed=mixed)
         report = partial(request.progress, "Training")
         self.iterations = train(method, batches, duration, report, checkpoint, milestones, self._losses.append)
-        self.untrained = request.budget.minutes is not None and not again and self.iterations < LEAST_ITERATIONS
+        least = max(LEAST_ITERATIONS, LEAST_FOR_A_STRUCTURE * len(self.names))
+        self.untrained = request.budget.minutes is not None and not again and self.iterations < least
         moments_suffice = not (config.kind.trains_encoder or request.model_labelled or request.unlabelled)
         if not self.iterations or (self.untrained and not moments_suffice):
             request.budget.require(math.inf)
