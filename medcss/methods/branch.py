@@ -25,22 +25,23 @@ class Branch(Method):
         return logits.logsumexp(1, keepdim=True).sigmoid() * (SHARPENING * logits).softmax(1)
 
     def loss(self, batch: Batch) -> torch.Tensor:
-        logits, known, weight = self.network(batch.images).logits, batch.known, self.config.training.dice_weight
+        logits, known = self.network(batch.images).logits, batch.known
         if not self.network.exclusive:
-            found = logits.sigmoid()
-            overlap = weight * soft_dice(found, batch.targets, known) + self._between_scribbles(found, batch)
-            return (bce(logits, batch.targets, known) + overlap).mean()
+            return (bce(logits, batch.targets, known) + self._overlap(logits.sigmoid(), batch)).mean()
         log_p = functional.pad(logits, (0, 0, 0, 0, 1, 0)).log_softmax(1)
-        found = log_p[:, 1:].exp()
-        overlap = weight * soft_dice(found, batch.targets, known) + self._between_scribbles(found, batch)
         # Of many structures, most are not in a batch, and their Dice would only reward finding nothing.
         present = (batch.targets * known).sum((0, 2, 3)) > 0
-        overlap = (overlap * present).sum() / present.sum().clamp_min(1)
+        overlap = (self._overlap(log_p[:, 1:].exp(), batch) * present).sum() / present.sum().clamp_min(1)
         return marginal_cross_entropy(log_p, batch.targets, known) + overlap
 
-    def _between_scribbles(self, probabilities: torch.Tensor, batch: Batch) -> torch.Tensor | float:
+    def _overlap(self, probabilities: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Each class's Dice loss and, between scribbles, the cost of its borders."""
+        missed = soft_dice(probabilities, batch.targets, batch.known)
+        loss = self.config.training.dice_weight * missed
         if not self.task.edge_inputs:
-            return 0.0
+            return loss
         intensities = torch.stack([batch.images[:, channel] for channel in self.task.edge_inputs], dim=1)
         borders = gated_crf(probabilities, intensities, batch.annotated * (1 - batch.valid))
-        return CRF_WEIGHT * borders / (batch.targets.sum((0, 2, 3)) + LEAST_AREA)
+        # An empty mask has no border, so borders count only as far as the strokes themselves are found.
+        found = (1 - missed.detach()) ** 4
+        return loss + CRF_WEIGHT * found * borders / (batch.targets.sum((0, 2, 3)) + LEAST_AREA)

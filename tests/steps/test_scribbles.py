@@ -1,9 +1,11 @@
 """Labels that are only strokes, with `ignore` between them."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from medcss import Site
@@ -11,6 +13,7 @@ from medcss.io.formats import nifti
 from medcss.methods import branch
 from medcss.phantom import patient
 from tests.helpers import edited, masks_of, overlap
+from tests.test_gpu import begin
 
 IGNORE = 9
 
@@ -55,6 +58,18 @@ def test_scribbles_teach_the_whole_organ(cohort, tmp_path, crf):
     site.add(cohort(scribbled), iterations=60)
     assert crf.called
     assert overlap(masks_of(site)["liver"], patient(0)[1]["liver"]) > 0.85
+
+
+def test_the_cost_of_borders_does_not_push_an_untrained_network_to_find_nothing():
+    method, (batch, *_) = begin("branch", "cpu", None, 0)
+    small_organ = torch.zeros_like(batch.targets)
+    small_organ[:, :, 12:18, 12:18] = 1
+    strokes = (torch.arange(32) % 4 == 0).float().expand_as(batch.valid)
+    batch, pulls = replace(batch, targets=small_organ, valid=strokes), []
+    for edge_inputs in ((), (0,)):
+        method.task = replace(method.task, edge_inputs=edge_inputs)
+        pulls += torch.autograd.grad(method.loss(batch), method.network.heads[0].bias)
+    assert pulls[1].item() == pytest.approx(pulls[0].item(), rel=0.01)
 
 
 def test_a_small_ignored_region_is_not_taken_for_scribbles(cohort, tmp_path, crf):
