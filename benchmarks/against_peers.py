@@ -32,7 +32,7 @@ arguments.add_argument("--python", type=Path, required=True, help="of the peers'
 arguments.add_argument("--peers", nargs="*", choices=SCRIPTS, default=list(SCRIPTS))
 arguments.add_argument("--steps", nargs="+", type=int)
 arguments.add_argument("--minutes", type=float, default=30)
-arguments.add_argument("--ours", nargs="*", type=float, default=[1, 3])
+arguments.add_argument("--ours", nargs="*", type=float, default=[3], help="the minutes of each run of medcss")
 options = arguments.parse_args()
 steps, test = tasks(options.data, options.work, options.set)
 on_gpu = torch.cuda.is_available()
