@@ -27,16 +27,16 @@ class Branch(Method):
     def loss(self, batch: Batch) -> torch.Tensor:
         logits, known = self.network(batch.images).logits, batch.known
         if not self.network.exclusive:
-            return (bce(logits, batch.targets, known) + self._overlap(logits.sigmoid(), batch)).mean()
+            return (bce(logits, batch.targets, known) + self._overlap(logits.sigmoid(), batch, known)).mean()
         log_p = functional.pad(logits, (0, 0, 0, 0, 1, 0)).log_softmax(1)
         # Of many structures, most are not in a batch, and their Dice would only reward finding nothing.
         present = (batch.targets * known).sum((0, 2, 3)) > 0
-        overlap = (self._overlap(log_p[:, 1:].exp(), batch) * present).sum() / present.sum().clamp_min(1)
+        overlap = (self._overlap(log_p[:, 1:].exp(), batch, known) * present).sum() / present.sum().clamp_min(1)
         return marginal_cross_entropy(log_p, batch.targets, known) + overlap
 
-    def _overlap(self, probabilities: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def _overlap(self, probabilities: torch.Tensor, batch: Batch, known: torch.Tensor) -> torch.Tensor:
         """Each class's Dice loss and, between scribbles, the cost of its borders."""
-        missed = soft_dice(probabilities, batch.targets, batch.known)
+        missed = soft_dice(probabilities, batch.targets, known)
         loss = self.config.training.dice_weight * missed
         if not self.task.edge_inputs:
             return loss

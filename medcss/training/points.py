@@ -24,7 +24,7 @@ NEAR_SLICES, FAR_SLICES = 20, 14
 """They are drawn from few slices, so that the encoder's pass is short."""
 SMALL_SLICE_CELLS, FEWEST_SHARE = 25_000, 0.3
 """Of slices with more cells, proportionally fewer are used, down to this share."""
-SHARED_BY, MANY_STRUCTURES = 4, 16
+SHARED_BY, GROWING_UP_TO = 4, 16
 """Up to 4 structures share those samples, and others add their own. Beyond 16, samples and slices stop growing."""
 
 
@@ -34,7 +34,7 @@ def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocess
     # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
     random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
     targets = [case.targets[name] for name in names if case.targets[name].values.numel()]
-    crowding = max(len(names) / MANY_STRUCTURES, 1)
+    crowding = max(len(names) / GROWING_UP_TO, 1)
     share = 1 / min(len(names), SHARED_BY) / crowding
     fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
     near, far = round(fewer * NEAR_SLICES / crowding) or 1, round(fewer * FAR_SLICES) or 1
