@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from medcss.memory.moments import RIDGE, Moments
 from medcss.models.device import Hardware
+from medcss.models.resizing import box_mean
 from medcss.preprocessing.plan import Preprocessing
 
 SIZE = 2176
@@ -83,7 +84,7 @@ class RandomFeatures(RandomLayer):
             return part.to(self.hardware.dtype).movedim(1, -1).contiguous()
 
         units = [cells(functional.normalize(stage, dim=1)) for stage in stages]
-        return Maps(units, [cells(_box_mean(intensities, n)) for n in SCALES], cells(positions))
+        return Maps(units, [cells(box_mean(intensities, n)) for n in SCALES], cells(positions))
 
     def at(self, maps: Maps, points: torch.Tensor) -> torch.Tensor:
         """LEVELS·φ, as (point, SIZE) whole numbers, at (point, 3) cells."""
@@ -108,15 +109,6 @@ class RandomFeatures(RandomLayer):
         patches = [read(part, row + n * around[:, None], column + n * around) for part, n in scales]
         parts = [*map(enlarged, maps.units), *patches, read(maps.positions, row, column)]
         return self.levels(torch.cat([part.flatten(1) for part in parts], dim=1))
-
-
-def _box_mean(maps: torch.Tensor, side: int) -> torch.Tensor:
-    """Over the part of each square that lies within the map. A convolution is many times as fast as average pooling."""
-    if side == 1:
-        return maps
-    both = functional.pad(maps, (0, 0, 0, 0, 0, 1), value=1)
-    sums = functional.conv2d(both, both.new_ones(both.shape[1], 1, side, side), padding="same", groups=both.shape[1])
-    return sums[:, :-1] / sums[:, -1:]
 
 
 def gram(levels: torch.Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Bilinear resizing of (B, C, H, W) maps."""
+"""Resizing and smoothing of (B, C, H, W) maps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,15 @@ def resize(maps: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     if tuple(maps.shape[2:]) == tuple(size):
         return maps
     return Bilinear.apply(maps, size) if maps.is_cuda and maps.requires_grad else _interpolate(maps, size)
+
+
+def box_mean(maps: torch.Tensor, side: int) -> torch.Tensor:
+    """Over the part of each square that lies within the map. A convolution is many times as fast as average pooling."""
+    if side == 1:
+        return maps
+    both = functional.pad(maps, (0, 0, 0, 0, 0, 1), value=1)
+    sums = functional.conv2d(both, both.new_ones(both.shape[1], 1, side, side), padding="same", groups=both.shape[1])
+    return sums[:, :-1] / sums[:, -1:]
 
 
 class Bilinear(torch.autograd.Function):

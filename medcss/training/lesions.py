@@ -6,9 +6,9 @@ Both transforms take stacks of a plan's input channels, its targets, and any fur
 import numpy as np
 import torch
 from monai.transforms import Randomizable, Transform
-from torch.nn import functional
 
 from medcss.methods.batch import sent
+from medcss.models.resizing import box_mean
 from medcss.preprocessing.case import CONTEXT, input_channels
 from medcss.preprocessing.plan import Preprocessing
 
@@ -35,7 +35,7 @@ class OnLesions(Randomizable, Transform):
 
     def _lesion_and_ring(self, patches: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         lesion = patches[:, self.inputs : self.inputs + self.structures].amax(1, keepdim=True)
-        grown = (RING * _feathered(lesion)).clamp_max(1)
+        grown = (RING * box_mean(lesion, RING)).clamp_max(1)
         return lesion, (grown - lesion).clamp_min(0)
 
     def _means(self, patches: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -49,7 +49,7 @@ class RandLesionPaste(OnLesions):
 
     def __call__(self, patches: torch.Tensor) -> torch.Tensor:
         count, (lesion, ring) = len(patches), self._lesion_and_ring(patches)
-        opacity = _feathered(lesion + ring)
+        opacity = box_mean(lesion + ring, RING)
         own = self._image(patches)[:, :, CONTEXT.index(0)]
         covered = torch.einsum("pcyx,dyx->pdc", own, opacity[:, 0]) / opacity.sum((2, 3)).clamp_min(1e-6)
         unlike = (covered - self._means(patches, ring)).abs().amax(2)
@@ -77,7 +77,3 @@ class RandLesionContrast(OnLesions):
         fading = (-sent(np.abs(CONTEXT), patches.device) / FADING_SLICES).exp()
         self._image(patches).addcmul_((shift[:, :, None] * fading)[..., None, None], lesion[:, None])
         return patches
-
-
-def _feathered(mask: torch.Tensor) -> torch.Tensor:
-    return functional.avg_pool2d(mask, RING, 1, RING // 2, count_include_pad=False)
