@@ -34,6 +34,9 @@ class Moments:
         gram, targets = np.add(self.gram, other.gram, dtype=float), np.add(self.targets, other.targets, dtype=float)
         return type(self)(self.structures, gram, targets)
 
+    def divided(self, divisor: float) -> Self:
+        return type(self)(self.structures, self.gram / divisor, self.targets / divisor)
+
     def only(self, structures: Sequence[str]) -> Self:
         columns = [TARGETS * self.structures.index(name) + n for name in structures for n in range(TARGETS)]
         return type(self)(tuple(structures), self.gram, self.targets[:, columns])

@@ -34,6 +34,8 @@ from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, LEAST
 
 LEAST_SHARE_WITHOUT_GRAMS = 0.3
 """A decoder of format 1 has no Gram matrices. The merge is then a plain mean, which needs more to take effect."""
+MOMENTS_SHARE = 0.1
+"""Of --minutes. A decoder gains from every further second, and moments gain little from further samples."""
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ def _fit_drawn(cohort: Cohort) -> FittedStep | None:
             visit(loaded)
         unseen, statistics, leakage = Statistics(), Statistics(), []
     else:
-        sums = sum_statistics(cohort, plan, visit)
+        sums = sum_statistics(cohort, plan, visit, MOMENTS_SHARE)
         unseen, statistics = (sums.statistics(with_held_out=held_out) for held_out in (False, True))
         leakage = sums.leakage()
     record = partial(cohort.record, plan, cohort.models.frozen.encoder.digest, held_out_joined=True)

@@ -25,12 +25,14 @@ PATIENT_WEIGHT = 0.5
 """In the ensemble, what a patient known only through moments counts for, beside one on whom a decoder trained."""
 CALIBRATION = 0.7
 """For the same Dice, the closed form's probabilities are less sure than a network's."""
+TIME_SHARE = 0.5
+"""Of --minutes, for the moments. The rest is for reading, prototypes and scoring."""
 
 
 def fit(cohort: Cohort) -> FittedStep | None:
     plan = cohort.moments_plan()
     validator = Validator(plan, cohort.names)
-    sums = sum_statistics(cohort, plan, lambda loaded: loaded.show_to(validator))
+    sums = sum_statistics(cohort, plan, lambda loaded: loaded.show_to(validator), TIME_SHARE)
     if not Ranks.current().first:
         return None
     record = cohort.record(plan, cohort.models.frozen.encoder.digest, leakage=tuple(sums.leakage()))
@@ -40,11 +42,16 @@ def fit(cohort: Cohort) -> FittedStep | None:
     return FittedStep(cohort.finished(record, scores), sums.statistics(with_held_out=True), {})
 
 
-def sum_statistics(cohort: Cohort, plan: Plan, visit: Callable[[LoadedCase], None]) -> StatisticsAccumulator:
-    """Read the cohort into prototypes and moments. Raises DataError if the site has these very patients' already."""
+def sum_statistics(
+    cohort: Cohort, plan: Plan, visit: Callable[[LoadedCase], None], share: float
+) -> StatisticsAccumulator:
+    """Read the cohort into prototypes and moments, of which the moments get a `share` of the time that is left.
+
+    Raises DataError if the site has these very patients' already.
+    """
     earlier = cohort.request.earlier
     cohort.models.require_encoder(earlier)
-    sums = StatisticsAccumulator(cohort.request.dataset, plan, cohort.models.frozen)
+    sums = StatisticsAccumulator(cohort.request.dataset, plan, cohort.models.frozen, share * cohort.request.budget.left)
     for loaded in cohort.read(plan.view):
         sums.add(loaded.case, loaded.image, loaded.labels, loaded.on(plan.view), held_out=loaded.held_out)
         visit(loaded)

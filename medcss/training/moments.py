@@ -33,23 +33,30 @@ class CaseMoments:
 
 
 @torch.no_grad()
-def case_moments(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder) -> CaseMoments:
-    """They depend on the case and the plan alone, so merging cohorts equals pooling their patients."""
+def case_moments(
+    case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder, density: float = 1.0
+) -> CaseMoments:
+    """They depend on the case and the plan alone, so merging cohorts equals pooling their patients.
+
+    Below a `density` of 1 there are fewer samples, which count for more. A patient then weighs as much as any other.
+    """
     total, probes = None, []
     nothing = torch.zeros(1, SIZE), torch.zeros(1, TARGETS * len(names))
-    for phi, y in _batched(_samples(case, names, plan, frozen), nothing):
+    for phi, y in _batched(_samples(case, names, plan, frozen, density), nothing):
         part = moments_of(names, phi, y)
         total = total + part if total else part
         probes.append(phi[:: max(len(phi) // PROBES, 1)].float().cpu().numpy() / LEVELS)
     assert total
     rows = np.concatenate(probes)
-    return CaseMoments(total, rows[:: max(len(rows) // PROBES, 1)])
+    return CaseMoments(total.divided(density), rows[:: max(len(rows) // PROBES, 1)])
 
 
-def _samples(case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder) -> Iterator[Rows]:
+def _samples(
+    case: PreprocessedCase, names: Sequence[str], plan: Plan, frozen: FrozenEncoder, density: float
+) -> Iterator[Rows]:
     view, random = plan.view, np.random.default_rng(0)
     features, device, cell = frozen.random_features(view), frozen.hardware.device, 2 // view.zoom
-    points = sample_points(case, names, view)
+    points = sample_points(case, names, view, density)
     targets = [part for name in names for part in (case.targets[name], surroundings(case.targets[name], case, view))]
     for slices in chunks(np.unique(points[:, 0]).tolist(), case.shape[1:], view.zoom):
         if not (body := window_of(case, slices, view.zoom)):

@@ -28,15 +28,17 @@ SHARED_BY, GROWING_UP_TO = 4, 16
 """Up to 4 structures share those samples, and others add their own. Beyond 16, samples and slices stop growing."""
 
 
-def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocessing) -> np.ndarray:
-    """(sample, 3) voxel indices. They depend on the scan and the names alone."""
+def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocessing, density: float) -> np.ndarray:
+    """(sample, 3) voxel indices. They depend on the scan and the names alone, at a given share of the full number."""
     names = sorted(names, key=fold)
-    # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
-    random = np.random.RandomState(zlib.crc32("\n".join(map(fold, names)).encode()))
     targets = [case.targets[name] for name in names if case.targets[name].values.numel()]
+    # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
+    group = zlib.crc32("\n".join(map(fold, names)).encode())
+    # Scans of one shape should not all give the same few slices.
+    random = np.random.RandomState([group, *(target.values.numel() for target in targets)])
     crowding = max(len(names) / GROWING_UP_TO, 1)
-    share = 1 / min(len(names), SHARED_BY) / crowding
-    fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
+    share = density / min(len(names), SHARED_BY) / crowding
+    fewer = density * np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
     near, far = round(fewer * NEAR_SLICES / crowding) or 1, round(fewer * FAR_SLICES) or 1
     ranks = random.permutation(case.shape[0])
     samples = [points for target in targets for points in _around(target, case, view, random, share, ranks, near)]
@@ -44,7 +46,7 @@ def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocess
         slices = np.unique(filled[((np.arange(far) + random.uniform()) / far * len(filled)).astype(int)])
         body = np.argwhere(case.outline.rows[slices, :, None] & case.outline.columns[slices, None, :])
         body[:, 0] = slices[body[:, 0]]
-        samples.append(body[random.choice(len(body), ANY_SAMPLES)])
+        samples.append(body[random.choice(len(body), int(density * ANY_SAMPLES))])
         samples += [
             body[random.choice(len(body), int(share * ALIKE_SAMPLES), p=_alike(t, case, body))] for t in targets
         ]

@@ -22,6 +22,7 @@ from medcss.preprocessing.plan import Plan
 from medcss.privacy.leakage import auc, leakage, prototype_auc
 from medcss.store.schema import Leakage
 from medcss.training.moments import case_moments
+from medcss.training.thinning import Thinning
 
 FOLDS = 4
 """The membership tests leave out each so-manyth patient in turn."""
@@ -45,13 +46,15 @@ class Tally:
 
 
 class StatisticsAccumulator:
-    def __init__(self, dataset: Dataset, plan: Plan, frozen: FrozenEncoder) -> None:
+    def __init__(self, dataset: Dataset, plan: Plan, frozen: FrozenEncoder, seconds: float) -> None:
+        """If the moments would take more than so many `seconds`, the scans are sampled more thinly."""
         self.names, self.plan, self.frozen = dataset.structures, plan, frozen
         self.members, self.others = Tally(), Tally()
         groups: dict[tuple[bool, ...], list[str]] = {}
         for name in self.names:
             groups.setdefault(tuple(name in case.annotated for case in dataset.cases), []).append(name)
         self.groups = [tuple(group) for group in groups.values()]
+        self.thinning = Thinning(seconds, len(dataset.cases), rarest=min(map(sum, groups)))
         self._folds: dict[int, Moments] = {}
         self._probes: dict[str, np.ndarray] = {}
         """These two are of the first group of structures. The probes are by patient, in order."""
@@ -62,12 +65,13 @@ class StatisticsAccumulator:
         for name, mask in labels.masks.items():
             if scan.shows(name) and (embedding := embedder.embed(mask)):
                 _accumulate(tally.embeddings.setdefault(name, {}), case.patient, embedding)
-        for group in (group for group in self.groups if group[0] in labels.masks):
-            own = case_moments(scan, group, self.plan, self.frozen)
-            _accumulate(tally.moments, group, own.moments)
-            if group == self.groups[0]:
-                self._probes.setdefault(case.patient, own.probes.astype(np.float16))
-                _accumulate(self._folds, list(self._probes).index(case.patient) % FOLDS, own.moments)
+        with self.thinning.scan() as density:
+            for group in (group for group in self.groups if group[0] in labels.masks):
+                own = case_moments(scan, group, self.plan, self.frozen, density)
+                _accumulate(tally.moments, group, own.moments)
+                if group == self.groups[0]:
+                    self._probes.setdefault(case.patient, own.probes.astype(np.float16))
+                    _accumulate(self._folds, list(self._probes).index(case.patient) % FOLDS, own.moments)
 
     def statistics(self, *, with_held_out: bool) -> Statistics:
         tallies = [self.members, self.others] if with_held_out else [self.members]

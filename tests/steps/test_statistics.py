@@ -158,3 +158,13 @@ def test_moments_from_narrow_windows_equal_those_from_whole_slices(monkeypatch):
     frozen.encoder.reach_cells = 1000
     whole = case_moments(scan, ["spine"], Plan(view=view, patch=(8, 8), batch=2), frozen).moments
     assert np.linalg.norm(narrow.gram - whole.gram) < 1e-3 * np.linalg.norm(whole.gram)
+
+
+def test_a_thinly_sampled_patient_weighs_as_much_as_any_other():
+    image, masks = patient(0)
+    view = Preprocessing(modality="CT", channels=1, hounsfield=(0,), slice_axis=2, slice_mm=2.5, pixel_mm=2)
+    scan = PreprocessedCase.of(image, view).with_labels(Labels({"liver": Mask.of(masks["liver"])}))
+    plan, frozen = Plan(view=view, patch=(8, 8), batch=2), FrozenEncoder(load_config())
+    full, thin = (case_moments(scan, ["liver"], plan, frozen, density).moments for density in (1, 0.25))
+    assert thin.gram[0] == pytest.approx(full.gram[0], rel=0.01)
+    assert 0 < np.linalg.norm(thin.gram - full.gram) < 0.15 * np.linalg.norm(full.gram)
