@@ -1,6 +1,5 @@
 """What to review: an estimate of each mask's Dice, and notes on what is odd about it."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +15,6 @@ PRIOR_PATIENTS = 6
 """That experience counts as so many held-out patients."""
 CALIBRATIONS = (0.25, 4.0)
 VOLUME_DEVIATIONS = 3.0
-LEAST_VOLUME_SPREAD = 0.2
-"""Of the logarithm. A few patients understate how much volumes vary."""
 
 
 def assessed(found: StructurePrediction, known: KnownStructure, image: Volume, *, dropped: bool) -> StructurePrediction:
@@ -26,7 +23,7 @@ def assessed(found: StructurePrediction, known: KnownStructure, image: Volume, *
         return replace(found, confidence=0.0, notes=(EMPTY,))
     notes = {
         DROPPED: dropped,
-        ODD_VOLUME: _is_odd(found.mask.voxels * image.voxel_ml, known),
+        ODD_VOLUME: abs(known.volume_deviations(found.mask.voxels * image.voxel_ml)) > VOLUME_DEVIATIONS,
         CUT: any(
             n > 1 and (side.start == 0 or side.stop == n) for side, n in zip(found.mask.box, image.shape, strict=True)
         ),
@@ -45,10 +42,3 @@ def recalibrated(calibration: float, confidence: float, dice: float, patients: i
     """From the mean confidence under `calibration`, and the mean Dice, of so many held-out patients."""
     factor = np.log(np.clip(dice, 0.05, 0.995)) / np.log(np.clip(confidence, 0.05, 0.995))
     return round(float(np.clip(calibration * factor ** (patients / (patients + PRIOR_PATIENTS)), *CALIBRATIONS)), 2)
-
-
-def _is_odd(volume_ml: float, known: KnownStructure) -> bool:
-    if known.log_volume is None:
-        return False
-    mean, deviation = known.log_volume
-    return abs(math.log(volume_ml) - mean) > VOLUME_DEVIATIONS * max(deviation, LEAST_VOLUME_SPREAD)

@@ -58,9 +58,13 @@ class MaskEmbedder:
 def is_alike(found: Prototype, cohorts: Sequence[Prototype], slack: float = 1.0) -> bool:
     """To all cohorts together, or to any one, which may be a single corrected scan that is unlike the rest."""
     pooled = reduce(operator.add, cohorts)
-    together, *each = (float(((found.mean - stored.mean) ** 2).sum()) for stored in (pooled, *cohorts))
+    together, *each = (squared_distance(found, stored) for stored in (pooled, *cohorts))
     tolerance = max(TOLERANCE * pooled.patient_variance, LEAST_TOLERANCE * (1 + 1 / pooled.count))
     return together <= slack * tolerance or min(each) <= slack * LEAST_TOLERANCE
+
+
+def squared_distance(found: Prototype, stored: Prototype) -> float:
+    return float(((found.mean - stored.mean) ** 2).sum())
 
 
 def _quantiles(mass: torch.Tensor, count: int) -> torch.Tensor:

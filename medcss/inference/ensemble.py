@@ -8,10 +8,12 @@ from functools import cache, partial
 
 from medcss.inference.confidence import assessed
 from medcss.inference.embedding import MaskEmbedder, is_alike
+from medcss.inference.impostors import impostors
 from medcss.inference.member import EnsembleMember, Inferer, KnownStructure, Probabilities
 from medcss.inference.postprocessing import StructurePrediction, candidates, join
 from medcss.io.channel_names import for_step
 from medcss.io.volume import Volume
+from medcss.memory.prototype import Prototype
 from medcss.models.frozen_encoder import FrozenEncoder
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray, Grid
@@ -131,17 +133,23 @@ def reject_out_of_distribution(
     """For each structure that was seen, the first candidate whose embedding is near its prototype."""
     votes: Votes = {}
     voxel_ml = math.prod(grid.spacing) / 1000
+
+    def embed(probability: CroppedArray) -> Prototype | None:
+        return embedder().embed(StructurePrediction.of(grid.inverse(probability), grid.source_shape).mask)
+
     for name, known in structures.items():
         for candidate in candidates(
-            found[name].probability(), grid.spacing, single=known.single, fixed_place=known.fixed_place
+            found[name].probability(),
+            grid.spacing,
+            single=known.single,
+            fixed_place=known.fixed_place,
+            impostors=partial(impostors, known=known, embed=embed, voxel_ml=voxel_ml),
         ):
-            probability = grid.inverse(candidate.probability)
-            mask = StructurePrediction.of(probability, grid.source_shape).mask
             if not known.prototypes or (
-                (embedding := embedder().embed(mask)) and is_alike(embedding, known.prototypes, slack)
+                (embedding := embed(candidate.probability)) and is_alike(embedding, known.prototypes, slack)
             ):
                 dropped = filter(None, (*candidate.dropped, found[name].passed_over))
-                votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in dropped))
+                votes[name] = Vote(grid.inverse(candidate.probability), tuple(voxels * voxel_ml for voxels in dropped))
                 break
             votes[name] = None
     return votes

@@ -1,5 +1,6 @@
 """A member of the ensemble: one model, how it is run on a case, and what it knows of each structure."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -8,6 +9,9 @@ from medcss.memory.prototype import Prototype
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
 from medcss.preprocessing.plan import Preprocessing
+
+LEAST_VOLUME_SPREAD = 0.2
+"""Of the logarithm. A few patients understate how much volumes vary."""
 
 
 class Probabilities(Protocol):
@@ -47,6 +51,13 @@ class KnownStructure:
     """The mean and the standard deviation of ln(ml) in training."""
     calibration: float = 1.0
     """How much larger than usual its errors were on held-out patients, for a given doubt."""
+
+    def volume_deviations(self, ml: float) -> float:
+        """How far a volume lies above those in training. 0 if too few patients showed those."""
+        if self.log_volume is None:
+            return 0.0
+        mean, deviation = self.log_volume
+        return (math.log(ml) - mean) / max(deviation, LEAST_VOLUME_SPREAD)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """From probabilities on a step's grid to a mask on the scan's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,6 +18,9 @@ FAR_MM = 40.0
 """A piece that lies farther than this from the first never counts."""
 SURE = 0.9
 TRIES = 3
+
+Impostors = Callable[[Sequence[CroppedArray]], Sequence[int]]
+"""Given an organ's large pieces, the numbers of those that are something else."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +54,12 @@ class Candidate:
 
 
 def candidates(
-    probability: CroppedArray, spacing: Sequence[float], *, single: bool, fixed_place: bool | None
+    probability: CroppedArray,
+    spacing: Sequence[float],
+    *,
+    single: bool,
+    fixed_place: bool | None,
+    impostors: Impostors = lambda pieces: (),
 ) -> Iterator[Candidate]:
     """What the structure may be, likeliest first. If it is an organ of one piece: each large piece, without strays.
 
@@ -70,14 +78,21 @@ def candidates(
     mass, voxels = np.bincount(numbers, values - 0.5), np.bincount(numbers)
     sure = np.bincount(numbers, values > SURE) > 0
     boxes = ndimage.find_objects(pieces)
-    for main in 1 + np.argsort(-mass[1:], kind="stable")[:TRIES]:
+
+    def only(kept: np.ndarray) -> CroppedArray:
+        inner = grow(bounding_box(kept[pieces] & above), (1, 1, 1), above.shape)
+        remaining = probability.values[inner] * probability.values.new_tensor(kept[pieces[inner]] | ~above[inner])
+        return CroppedArray(shifted(inner, probability.box), remaining)
+
+    largest = 1 + np.argsort(-mass[1:], kind="stable")[:TRIES]
+    rivals = largest[mass[largest] >= STRAY * mass[largest[0]]]
+    if fixed_place and len(rivals) > 1:
+        mass[rivals[list(impostors([only(np.arange(len(mass)) == rival) for rival in rivals]))]] = 0
+    for main in largest[mass[largest] > 0]:
         kept = (mass <= mass[main]) & ((mass >= STRAY * mass[main]) | (sure & (fixed_place is None)))
         for piece in np.flatnonzero(kept[1:]) + 1 if fixed_place else ():
             kept[piece] = _gap_mm(boxes[piece - 1], boxes[main - 1], spacing) <= FAR_MM
-        kept[0] = True
-        inner = grow(bounding_box(kept[pieces] & above), (1, 1, 1), above.shape)
-        remaining = probability.values[inner] * probability.values.new_tensor(kept[pieces[inner]])
-        yield Candidate(CroppedArray(shifted(inner, probability.box), remaining), tuple(voxels[~kept].tolist()))
+        yield Candidate(only(kept), tuple(voxels[1:][~kept[1:]].tolist()))
 
 
 def _gap_mm(first: Box, second: Box, spacing: Sequence[float]) -> float:
