@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -107,6 +107,14 @@ class PreprocessedCase:
 
     def turned(self, plane: int) -> Self:
         """The same voxels, sliced across another axis. `grid` still describes the scan before it was turned."""
+        return self._planes[plane]
+
+    @cached_property
+    def _planes(self) -> tuple[Self, ...]:
+        """Training asks for one with every patch, and turning many structures would take longer than cutting it."""
+        return tuple(map(self._turn, range(3)))
+
+    def _turn(self, plane: int) -> Self:
         axes = plane_axes(plane)
         return replace(
             self,
@@ -189,7 +197,9 @@ def copy_sections(patches: Sequence[CroppedArray | None], index: int, window: Bo
     box = (slice(index, index + 1), *window)
     target[:] = 0
     for patch, layer in zip(patches, target[:, None], strict=True):
-        if patch is not None and all(sizes(shared := intersect(box, patch.box))):
+        if patch is None or not patch.box[0].start <= index < patch.box[0].stop:
+            continue
+        if all(sizes(shared := intersect(box, patch.box))):
             layer[relative(shared, box)] = patch.values.numpy()[relative(shared, patch.box)]
 
 
