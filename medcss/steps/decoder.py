@@ -35,7 +35,7 @@ from medcss.training.merging import GRAM_BATCHES, ITERATIONS_A_GRAM_BATCH, LEAST
 LEAST_SHARE_WITHOUT_GRAMS = 0.3
 """A decoder of format 1 has no Gram matrices. The merge is then a plain mean, which needs more to take effect."""
 MOMENTS_SHARE = 0.1
-"""Of --minutes. A decoder gains from every further second, and moments gain little from further samples."""
+"""Of --minutes. Moments from 12 scans' samples are nearly as good as those from all, and training needs the time."""
 
 log = logging.getLogger(__name__)
 
