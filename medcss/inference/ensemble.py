@@ -134,8 +134,8 @@ def reject_out_of_distribution(
     votes: Votes = {}
     voxel_ml = math.prod(grid.spacing) / 1000
 
-    def embed(probability: CroppedArray) -> Prototype | None:
-        return embedder().embed(StructurePrediction.of(grid.inverse(probability), grid.source_shape).mask)
+    def embed(on_scan: CroppedArray) -> Prototype | None:
+        return embedder().embed(StructurePrediction.of(on_scan, grid.source_shape).mask)
 
     for name, known in structures.items():
         for candidate in candidates(
@@ -143,13 +143,16 @@ def reject_out_of_distribution(
             grid.spacing,
             single=known.single,
             fixed_place=known.fixed_place,
-            impostors=partial(impostors, known=known, embed=embed, voxel_ml=voxel_ml),
+            impostors=partial(
+                impostors, known=known, embed=lambda piece: embed(grid.inverse(piece)), voxel_ml=voxel_ml
+            ),
         ):
+            probability = grid.inverse(candidate.probability)
             if not known.prototypes or (
-                (embedding := embed(candidate.probability)) and is_alike(embedding, known.prototypes, slack)
+                (embedding := embed(probability)) and is_alike(embedding, known.prototypes, slack)
             ):
                 dropped = filter(None, (*candidate.dropped, found[name].passed_over))
-                votes[name] = Vote(grid.inverse(candidate.probability), tuple(voxels * voxel_ml for voxels in dropped))
+                votes[name] = Vote(probability, tuple(voxels * voxel_ml for voxels in dropped))
                 break
             votes[name] = None
     return votes

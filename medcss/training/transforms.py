@@ -60,7 +60,7 @@ class RandWarp(Randomizable, Transform):
 
 @cache
 def _bicubic(size: int, device: torch.device) -> torch.Tensor:
-    """(knot, pixel) weights. Two products with them are ten times as fast as bicubic interpolation."""
+    """(knot, pixel) weights. Two products with them are quicker than bicubic interpolation."""
     return functional.interpolate(torch.eye(KNOTS, device=device)[None, None], (KNOTS, size), mode="bicubic")[0, 0]
 
 
