@@ -56,7 +56,7 @@ def _samples(
 ) -> Iterator[Rows]:
     view, random = plan.view, np.random.default_rng(0)
     features, device, cell = frozen.random_features(view), frozen.hardware.device, 2 // view.zoom
-    points = sample_points(case, names, view, density)
+    points = sample_points(case, names, plan, density)
     targets = [part for name in names for part in (case.targets[name], surroundings(case.targets[name], case, view))]
     for slices in chunks(np.unique(points[:, 0]).tolist(), case.shape[1:], view.zoom):
         if not (body := window_of(case, slices, view.zoom)):

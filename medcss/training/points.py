@@ -15,7 +15,7 @@ from medcss.io.boxes import grow, relative, sizes
 from medcss.io.names import fold
 from medcss.preprocessing.case import PreprocessedCase
 from medcss.preprocessing.grid import CroppedArray
-from medcss.preprocessing.plan import Preprocessing
+from medcss.preprocessing.plan import Plan, Preprocessing
 
 NEAR_CELLS, SHELL_CELLS = 2, 6
 NEAR_SAMPLES, SHELL_SAMPLES, ALIKE_SAMPLES, ANY_SAMPLES = 3200, 1000, 1200, 800
@@ -28,28 +28,36 @@ SHARED_BY, GROWING_UP_TO = 4, 16
 """Up to 4 structures share those samples, and others add their own. Beyond 16, samples and slices stop growing."""
 
 
-def sample_points(case: PreprocessedCase, names: Sequence[str], view: Preprocessing, density: float) -> np.ndarray:
-    """(sample, 3) voxel indices. They depend on the scan and the names alone, at a given share of the full number."""
-    names = sorted(names, key=fold)
+def sample_points(case: PreprocessedCase, names: Sequence[str], plan: Plan, density: float) -> np.ndarray:
+    """(sample, 3) voxel indices. They depend on the scan and the names alone, at a given share of the full number.
+
+    Fewer samples come from fewer slices, except around a lesion: it shows in few, and none can stand in for another.
+    """
+    names, view = sorted(names, key=fold), plan.view
     targets = [case.targets[name] for name in names if case.targets[name].values.numel()]
     # Two groups of structures must not share samples: subtracting their sums would leave the patients who differ.
     group = zlib.crc32("\n".join(map(fold, names)).encode())
     # Scans of one shape should not all give the same few slices.
     random = np.random.RandomState([group, *(target.values.numel() for target in targets)])
     crowding = max(len(names) / GROWING_UP_TO, 1)
-    share = density / min(len(names), SHARED_BY) / crowding
-    fewer = density * np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
-    near, far = round(fewer * NEAR_SLICES / crowding) or 1, round(fewer * FAR_SLICES) or 1
+    share = 1 / min(len(names), SHARED_BY) / crowding
+    fewer = np.clip(SMALL_SLICE_CELLS / (math.prod(case.shape[1:]) * view.zoom**2 / 4), FEWEST_SHARE, 1)
+    of_slices, within_slices = (1.0, density) if plan.any_orientation else (density, 1.0)
+    near = round(of_slices * fewer * NEAR_SLICES / crowding) or 1
+    far = round(density * fewer * FAR_SLICES) or 1
     ranks = random.permutation(case.shape[0])
-    samples = [points for target in targets for points in _around(target, case, view, random, share, ranks, near)]
+    samples = [
+        points[: round(within_slices * len(points))]
+        for target in targets
+        for points in _around(target, case, view, random, of_slices * share, ranks, near)
+    ]
     if len(filled := case.outline.slices):
         slices = np.unique(filled[((np.arange(far) + random.uniform()) / far * len(filled)).astype(int)])
         body = np.argwhere(case.outline.rows[slices, :, None] & case.outline.columns[slices, None, :])
         body[:, 0] = slices[body[:, 0]]
         samples.append(body[random.choice(len(body), int(density * ANY_SAMPLES))])
-        samples += [
-            body[random.choice(len(body), int(share * ALIKE_SAMPLES), p=_alike(t, case, body))] for t in targets
-        ]
+        alike = int(density * share * ALIKE_SAMPLES)
+        samples += [body[random.choice(len(body), alike, p=_alike(target, case, body))] for target in targets]
     return np.concatenate([np.zeros((0, 3), int), *samples])
 
 
@@ -79,7 +87,7 @@ def _around(
     ranks: np.ndarray,
     depth: int,
 ) -> Iterator[np.ndarray]:
-    """Samples from `depth` of its slices. All structures prefer those of low rank, and so share the encoder's pass."""
+    """Shuffled samples from `depth` of its slices. Structures prefer those of low rank, and share their encoding."""
     near, wide = (surroundings(target, case, view, cells) for cells in (NEAR_CELLS, SHELL_CELLS))
     slices = np.flatnonzero(wide.values.numpy().any((1, 2)))
     slices = slices[np.argsort(ranks[wide.box[0]][slices])[:depth]]
